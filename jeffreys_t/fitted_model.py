@@ -70,7 +70,7 @@ class FittedModel:
         return self.distribution.compute_location_quantiles(self.observations, np.array([0.5]))[0]
 
     @cached_property
-    def idata(self) -> xr.DataTree:
+    def idata(self) -> "xr.DataTree":
         """The draws as ArviZ takes them: a variable for each of `spec.parameter_names`."""
         import xarray as xr
 

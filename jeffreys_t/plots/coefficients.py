@@ -31,11 +31,11 @@ _GROUP_HEIGHT = 0.7  # Of the intervals of one term, as a fraction of the spacin
 @track_progress("Plotting")
 def plot_coefficients(
     fits: Mapping[Any, FittedModel],
-    ax: Axes | None = None,
+    ax: "Axes | None" = None,
     *,
     terms: Sequence[str] | None = None,
     ci_prob: float = 0.95,
-) -> Axes:
+) -> "Axes":
     """Plot the posterior median and credible interval of each coefficient under each fit.
 
     Each coefficient is in its own units. Those that differ over tenfold in magnitude go in separate

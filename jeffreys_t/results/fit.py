@@ -156,7 +156,7 @@ class Fit(FittedModel):
             treats every label as a new level, whose effects are unknown. "none" sets them to 0.
         back_transform : bool
             True undoes the logarithm in a formula such as `log(y) ~ x`, so that the results, and
-            any `value`, are in the units of `y`.
+            any `value`, are in the units of `y`. It is an error if the formula has no logarithm.
 
         Returns
         -------
@@ -494,7 +494,7 @@ class Fit(FittedModel):
         return tabulate_outliers(self)
 
     @track_progress("Leave-one-out")
-    def loo(self, *, refit: bool = True, progressbar: bool = True) -> ELPDDataLOO:
+    def loo(self, *, refit: bool = True, progressbar: bool = True) -> "ELPDDataLOO":
         """Estimate the expected log predictive density by leave-one-out cross-validation.
 
         If the posterior has a closed form, so does the result. Otherwise it is the PSIS estimate of
@@ -572,12 +572,12 @@ class Fit(FittedModel):
     def plot(
         self,
         x: str | None = None,
-        ax: Axes | None = None,
+        ax: "Axes | None" = None,
         *,
         by: str | list[str] | None = None,
         at: Mapping[str, Any] | None = None,
         ci_prob: float = 0.95,
-    ) -> Axes:
+    ) -> "Axes":
         """Plot the data against one predictor, with credible and prediction intervals.
 
         The curve is that of `compute_marginal_means`: other factors are averaged over, other
@@ -626,7 +626,7 @@ class Fit(FittedModel):
         return plot_group_effects(self, factor, axes=axes, ci_prob=ci_prob)
 
     @track_progress("Plotting")
-    def plot_nu(self, ax: Axes | None = None) -> Axes:
+    def plot_nu(self, ax: "Axes | None" = None) -> "Axes":
         """Plot the prior and the posterior of ν on a log axis, with the lower bound on ν.
 
         Parameters
@@ -637,7 +637,7 @@ class Fit(FittedModel):
         return plot_nu(self, ax)
 
     @track_progress("Plotting")
-    def plot_weights(self, ax: Axes | None = None) -> Axes:
+    def plot_weights(self, ax: "Axes | None" = None) -> "Axes":
         """Plot the latent weight of each observation against its leverage, and label outliers.
 
         Observations near the bottom are downweighted. Those far to the right have high leverage,
@@ -652,8 +652,8 @@ class Fit(FittedModel):
 
     @track_progress("Plotting")
     def plot_residuals(
-        self, ax: Axes | None = None, *, against: str | None = None, random_seed: Seed = 0
-    ) -> Axes:
+        self, ax: "Axes | None" = None, *, against: str | None = None, random_seed: Seed = 0
+    ) -> "Axes":
         """Plot the standardized residuals: by default, a Q-Q plot against the fitted distribution.
 
         A rounded or censored observation is imputed by a draw from that distribution, truncated to
@@ -672,7 +672,7 @@ class Fit(FittedModel):
         return plot_residuals(self, ax, against=against, random_seed=random_seed)
 
     @track_progress("Plotting")
-    def plot_predictive(self, ax: Axes | None = None, *, random_seed: Seed = 0) -> Axes:
+    def plot_predictive(self, ax: "Axes | None" = None, *, random_seed: Seed = 0) -> "Axes":
         """Plot a posterior predictive check of the empirical CDF of the response.
 
         The probability axis has a logit scale, and the response axis an asinh scale if the tails

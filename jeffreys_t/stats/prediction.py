@@ -14,7 +14,11 @@ from jeffreys_t.design.table import Table, is_frame, read_frame
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.posterior_distribution.location_scale import Rows, compute_sqrt_weights
-from jeffreys_t.stats.response_transform import ResponseTransform, parse_response_transform
+from jeffreys_t.stats.response_transform import (
+    LogTransform,
+    ResponseTransform,
+    parse_response_transform,
+)
 from jeffreys_t.stats.seeds import create_prediction_rng
 from jeffreys_t.utils.messages import format_list, format_rows
 from jeffreys_t.utils.progress import show_progress_bar
@@ -238,10 +242,11 @@ def _select_transform(fit: FittedModel, back_transform: Any) -> ResponseTransfor
         raise ValueError(f"back_transform must be True or False, not {back_transform!r}.")
     if not back_transform:
         return ResponseTransform(design.response)
-    if (transform := parse_response_transform(design)) is None:
+    if not isinstance(transform := parse_response_transform(design), LogTransform):
         raise ValueError(
-            f"back_transform=True cannot invert {design.response}, only log, log2, log10 or log1p "
-            "of a column plus a constant. Omit it, and apply the inverse to the quantiles or draws."
+            f"back_transform=True cannot invert the response {design.response}: it needs log, "
+            "log2, log10 or log1p of a column plus a constant in the formula, as in log(y) ~ x. "
+            "Omit it, and apply any inverse transform to the quantiles or draws."
         )
     return transform
 

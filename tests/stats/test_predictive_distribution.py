@@ -77,7 +77,6 @@ def test_conjugate_hdi_has_equal_densities_at_its_limits(row_count, ci_prob):
         ("np.log10(`a b` + 2)", lambda x: 10**x - 2),
         ("log2(`a b` - 0.5)", lambda x: 2**x + 0.5),
         ("log1p(`a b`)", np.expm1),
-        ("`a b`", lambda x: x),
     ],
 )
 def test_back_transform_gives_the_recorded_scale(response, invert):
@@ -94,9 +93,24 @@ def test_back_transform_gives_the_recorded_scale(response, invert):
         fit.predict_log_density(new, back_transform=True),
         fit.predict_log_density(new, "a b", back_transform=True),
     )
-    if "log" in response:
-        assert fit.predict_cdf(new, -3, back_transform=True).eq(0).all()
-        assert fit.predict_log_density(new, -3, back_transform=True).eq(-np.inf).all()
+    assert fit.predict_cdf(new, -3, back_transform=True).eq(0).all()
+    assert fit.predict_log_density(new, -3, back_transform=True).eq(-np.inf).all()
+
+
+@pytest.mark.parametrize("response", ["y", "y - o", "array"])
+def test_back_transform_needs_a_logarithm_in_the_formula(response):
+    data = build_frame()
+    arguments = (data[["x1"]], data.y) if response == "array" else (f"{response} ~ x1", data)
+    fit = jt.fit(*arguments, family="normal")
+    for method, values in [
+        (fit.predict, ()),
+        (fit.predict_draws, ()),
+        (fit.predict_quantiles, (0.5,)),
+        (fit.predict_cdf, (1,)),
+        (fit.predict_log_density, (1,)),
+    ]:
+        with pytest.raises(ValueError, match=r"cannot invert the response y.*log\(y\) ~ x"):
+            method(data[["x1"]], *values, back_transform=True)
 
 
 @pytest.mark.parametrize("response", ["sqrt(w)", "log(w / 2)", "I(y - o)"])
