@@ -79,7 +79,7 @@ def count_violations(spec: RegressionSpec, report: ProprietyReport) -> float:
 
 
 def _find_rule(spec: RegressionSpec) -> ProprietyRule[Any] | None:
-    return next((rule for rule in RULES if rule.is_applicable(spec)), None)
+    return next((rule for rule in RULES if rule.covers_model(spec)), None)
 
 
 def _validate_nu_min(spec: RegressionSpec) -> RegressionSpec:

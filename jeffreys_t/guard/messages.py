@@ -49,8 +49,8 @@ def get_tie_predicate(observations: Observations) -> str:
 def describe_unsupported_model(spec: RegressionSpec) -> str:
     """Describe a model to which no rule applies."""
     return (
-        f'No propriety conditions are known for family="{spec.family.name}" with the parameters '
-        f"{', '.join(spec.parameter_names)}, so the posterior may be improper."
+        f"No propriety conditions are known for the family {type(spec.family).__name__} with the "
+        f"parameters {', '.join(spec.parameter_names)}, so the posterior may be improper."
     )
 
 

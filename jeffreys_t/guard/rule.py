@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from jeffreys_t.families import Family, Normal, SkewT, StudentT
 from jeffreys_t.guard import messages
 from jeffreys_t.guard.findings import Finding
 from jeffreys_t.guard.problem import ProprietyProblem
@@ -18,8 +19,7 @@ class ProprietyRule[Problem: ProprietyProblem]:
     Attributes
     ----------
     is_applicable
-        Whether the conditions were derived for a specification. Test `spec.parameter_names`
-        against an allowlist, so that a model with other parameters is not covered.
+        Whether the conditions were derived for the location and the scale of a specification.
     problem_type
         Computes ν*, the suggested `nu_min` and the certificate, as a `Finding`.
     describe_finding
@@ -28,12 +28,21 @@ class ProprietyRule[Problem: ProprietyProblem]:
     suggest_remedies
         Ranks the remedies for an improper posterior. `remedies.suggest_for_nu_threshold` applies
         to any problem.
+    family_types
+        The families for which the conditions were derived. Their subclasses are not covered, as
+        a subclass can have other tails. The two-piece t has the conditions of the symmetric t,
+        since the prior on "skew" is proper.
     """
 
     is_applicable: Callable[[RegressionSpec], bool]
     problem_type: type[Problem]
     describe_finding: Callable[[Problem, Finding], str]
     suggest_remedies: Callable[[Problem, Finding], list[Suggestion]]
+    family_types: tuple[type[Family], ...] = (Normal, StudentT, SkewT)
+
+    def covers_model(self, spec: RegressionSpec) -> bool:
+        """Return whether the conditions hold for the family and the structure of `spec`."""
+        return type(spec.family) in self.family_types and self.is_applicable(spec)
 
     def build_report(
         self, problem: Problem, finding: Finding, accepts_fit_options: bool

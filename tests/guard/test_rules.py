@@ -3,10 +3,12 @@
 from dataclasses import replace
 from enum import Enum
 
+import numpy as np
 import pytest
 
 from jeffreys_t import priors
-from jeffreys_t.families import StudentT
+from jeffreys_t.design import build_design
+from jeffreys_t.families import FAMILIES, StudentT, resolve_family
 from jeffreys_t.guard import assess_propriety, assessment, remedies
 from jeffreys_t.guard.findings import Finding, compute_nu_margin
 from jeffreys_t.guard.problem import ProprietyProblem
@@ -41,6 +43,7 @@ def register_rule(monkeypatch, threshold):
         ExtendedProblem,
         lambda problem, finding: f"ν* is {finding.nu_threshold}.",
         remedies.suggest_for_nu_threshold,
+        family_types=(ExtendedFamily,),
     )
     monkeypatch.setattr(assessment, "RULES", [*assessment.RULES, rule])
 
@@ -52,6 +55,20 @@ def test_model_without_rule_has_unknown_verdict(spec, nu_min, expected_nu_min):
     assert (report.verdict, report.nu_min) == ("unknown", expected_nu_min)
     assert "extra" in report.reason
     assert assess_propriety(replace(spec, family=StudentT())).verdict == "proper"
+
+
+@pytest.mark.parametrize("family_name", FAMILIES)
+@pytest.mark.parametrize("sigma", [None, "~ x"])
+@pytest.mark.parametrize("formula", ["y ~ x", "y ~ x + (1 | g)"])
+def test_subclass_of_known_family_has_unknown_verdict(formula, sigma, family_name):
+    x, y = np.random.default_rng(0).normal(size=(2, 40))
+    design = build_design(formula, {"x": x, "y": y, "g": np.arange(40) % 8}, sigma=sigma)
+    family, prior = resolve_family(family_name, "independence", None, 2)
+    spec = RegressionSpec(design.observations, family, prior, "auto")
+    assert assess_propriety(spec).verdict in ("proper", "not refuted")
+    report = assess_propriety(replace(spec, family=type("OtherTails", (type(family),), {})()))
+    assert report.verdict == "unknown"
+    assert "OtherTails" in report.reason
 
 
 def test_registered_rule_gets_automatic_nu_min(monkeypatch, spec):

@@ -9,14 +9,10 @@ from jeffreys_t.guard.report import ProprietyReport
 from jeffreys_t.guard.rule import ProprietyRule
 from jeffreys_t.regression_spec import RegressionSpec
 
-_SUPPORTED_PARAMETERS = {"beta", "sigma", "log_sigma", "nu", "skew"}
-_GROUP_PARAMETERS = {"group_sd", "group_cor", "group_effects"}
-
 
 def is_applicable(spec: RegressionSpec) -> bool:
-    """Return whether `spec` has group effects, and normal, t or skew-t errors."""
-    names = set(spec.parameter_names) - _GROUP_PARAMETERS
-    return bool(spec.observations.groups) and names <= _SUPPORTED_PARAMETERS
+    """Return whether `spec` has group effects."""
+    return bool(spec.observations.groups)
 
 
 RULE = ProprietyRule(is_applicable, GroupProblem, describe_finding, suggest_remedies)
