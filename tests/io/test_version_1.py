@@ -19,7 +19,11 @@ def load_fixture(name):
 
 
 def assert_expected_results(fit, name):
-    actual, expected = compute_results(fit), dict(EXPECTED[name])
+    assert_same_results(fit, compute_results(fit), EXPECTED[name])
+
+
+def assert_same_results(fit, actual, expected):
+    expected = dict(expected)
     actual_tables = actual.pop("tables")
     for table_name, expected_table in expected.pop("tables").items():
         actual_table = actual_tables[table_name]
