@@ -33,8 +33,10 @@ model {
     for (j in 1:i - 1) L[i, j] = below_diagonal[choose(i - 1, 2) + j];
     target += (q - i + 1) * log_diagonal[i];
   }
-  target += (0.5 - q) * log_determinant(identity_matrix(q) + tcrossprod(L / exp(log_sigma)))
-            - square(q) * log_sigma + independence_jeffreys(nu) + log_gap;
+  vector[q] eigenvalues = eigenvalues_sym(tcrossprod(L / exp(log_sigma)));
+  for (i in 2:q) target += -sum(log(eigenvalues[i] + head(eigenvalues, i - 1)));
+  target += -0.5 * sum(log1p(eigenvalues)) - square(q) * log_sigma
+            + independence_jeffreys(nu) + log_gap;
   if (is_centered) {
     u = effects;
     to_vector((u - to_matrix(level_design * theta, level_count, q)) * inverse(L)') ~ std_normal();

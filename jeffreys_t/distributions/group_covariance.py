@@ -1,5 +1,6 @@
 """The default prior on the covariance of a term's group effects."""
 
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from jeffreys_t.distributions import small_matrices as sm
 from jeffreys_t.distributions.improper import ImproperRV
 from jeffreys_t.group_terms import GroupTerm
 from jeffreys_t.utils.typing import FloatArray
+
+_MAX_UNROLLED_SIZE = 6  # A larger Cholesky factorization compiles faster as one LAPACK call.
 
 
 class GroupCovarianceRV(ImproperRV):
@@ -36,12 +39,35 @@ def _whiten_covariance(covariance: Any, whitening: FloatArray) -> sm.Matrix:
     return sm.multiply_matrices(product, whitening.T.tolist())
 
 
+def _sum_log_eigenvalue_pairs(matrix: sm.Matrix) -> Any:
+    """Return Σ_{i<j} log(λᵢ + λⱼ) for the eigenvalues λ of the symmetric `matrix`.
+
+    These sums are the eigenvalues of the second additive compound matrix. Its determinant is
+    differentiable where two λ are equal, unlike an eigendecomposition.
+    """
+    pairs = list(combinations(range(len(matrix)), 2))
+    compound = [
+        [
+            sm.compute_dot(
+                [matrix[a][c], matrix[b][d], matrix[a][d], matrix[b][c]],
+                [float(b == d), float(a == c), -float(b == c), -float(a == d)],
+            )
+            for c, d in pairs
+        ]
+        for a, b in pairs
+    ]
+    if len(pairs) <= _MAX_UNROLLED_SIZE:
+        return 2 * sm.sum_log_diagonal(sm.factorize_cholesky(compound))
+    return 2 * pt.log(pt.linalg.cholesky(sm.stack_matrix(compound)).diagonal()).sum()
+
+
 class GroupCovariance(pm.Continuous):
     """The default prior of `fit` on the q×q covariance Σ of one term's group effects.
 
     With RᵀR = Σᵢ weightᵢ·zᵢzᵢᵀ/m for m levels, Ψ = RΣRᵀ/σ² has the density
-    |Ψ|^(−1/2)·|I + Ψ|^(1/2 − q). It is invariant to the units of the response and to any linear
-    recoding of the covariates z. It is improper, so it has no draws: run `check_model`.
+    |Ψ|^(−1/2)·|I + Ψ|^(−1/2) / Π_{i<j} (λᵢ + λⱼ), where λ are its eigenvalues. It is invariant to
+    the units of the response and to any linear recoding of the covariates z. It is improper, so it
+    has no draws: run `check_model`.
 
     Parameters
     ----------
@@ -79,8 +105,9 @@ class GroupCovariance(pm.Continuous):
         R = _read_whitening(whitening)
         q, relative = len(R), [[x / sigma**2 for x in row] for row in _whiten_covariance(value, R)]
         logp = (
-            (1 - 2 * q) * sm.sum_log_diagonal(sm.factorize_cholesky(sm.add_identity(relative)))
+            -sm.sum_log_diagonal(sm.factorize_cholesky(sm.add_identity(relative)))
             - sm.sum_log_diagonal(sm.factorize_cholesky(relative))
+            - _sum_log_eigenvalue_pairs(relative)
             + (q + 1) * (np.log(R.diagonal()).sum() - q * pt.log(sigma))
         )
         return check_parameters(pt.where(pt.isnan(logp), -np.inf, logp), sigma > 0, msg="sigma > 0")

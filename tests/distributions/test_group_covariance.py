@@ -23,6 +23,24 @@ def test_intercept_prior_is_flat_in_asinh():
     assert np.ptp(actual + 0.5 * np.log(sigma**2 + 5 * taus**2)) < 1e-12
 
 
+@pytest.mark.parametrize("q", [2, 3, 5])
+def test_logp_and_gradient_match_the_formula_at_distinct_and_equal_eigenvalues(q):
+    def compute_expected(root):
+        eigenvalues = np.linalg.eigvalsh(root @ root.T)
+        pair_sums = (eigenvalues + eigenvalues[:, None])[np.triu_indices(q, 1)]
+        return -np.log(eigenvalues * (1 + eigenvalues)).sum() / 2 - np.log(pair_sums).sum()
+
+    rng, root = np.random.default_rng(q), pt.matrix(shape=(q, q))
+    whitened = np.sqrt(8) * np.linalg.qr(rng.normal(size=(40, q)))[0]
+    logp = pm.logp(jt.GroupCovariance.dist(1.0, LEVELS, whitened), root @ root.T)
+    function = compile_unoptimized([root], [logp, pt.grad(logp, root)])
+    for point in (3 * rng.normal(size=(q, q)), np.eye(q)):
+        (actual, gradient), step = function(point), 1e-6 * rng.normal(size=(q, q))
+        assert actual == pytest.approx(compute_expected(point))
+        difference = compute_expected(point + step) - compute_expected(point - step)
+        assert np.sum(gradient * step) == pytest.approx(difference / 2, rel=1e-5)
+
+
 def test_prior_is_invariant_to_units_and_recoding():
     root, recoding = RNG.normal(size=(2, 3, 3))
     weights, covariance = RNG.uniform(1, 3, 40), root @ root.T
