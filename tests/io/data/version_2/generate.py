@@ -46,7 +46,10 @@ def build_cases():
 def compute_results(fit):
     """Return what a loaded `fit` must reproduce, as JSON values."""
     results = version_1.compute_results(fit)
-    tables = {"means": fit.compute_marginal_means("flag"), "differences": fit.compare_levels("flag")}
+    tables = {
+        "means": fit.compute_marginal_means("flag"),
+        "differences": fit.compare_levels("flag"),
+    }
     results["tables"] |= {name: table.to_dict("split") for name, table in tables.items()}
     return json.loads(json.dumps(results, default=str))
 
