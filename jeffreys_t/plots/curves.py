@@ -1,15 +1,13 @@
 """The numbers behind `Fit.plot`: curves on a reference grid, and the partial residuals."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from jeffreys_t.design import NewRows
-from jeffreys_t.design.table import is_scalar
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.group_terms import GroupTerm
 from jeffreys_t.observations import Observations
@@ -17,7 +15,8 @@ from jeffreys_t.plots.predictor_axis import PredictorAxis, convert_coordinates
 from jeffreys_t.plots.residuals import estimate_log_scale_ratios
 from jeffreys_t.stats.grid_columns import GridColumns
 from jeffreys_t.stats.marginal_effects import estimate_marginal_means
-from jeffreys_t.stats.reference_grid import ReferenceGrid, build_product_index
+from jeffreys_t.stats.nesting import combine_codes, find_first_rows
+from jeffreys_t.stats.reference_grid import ReferenceGrid, build_index
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 from jeffreys_t.utils.validation import get_interval_probabilities
@@ -27,48 +26,38 @@ _MAX_CURVE_COUNT = 200
 _MAX_DISTINCT_VALUES = 5  # A numeric column in `by` with more is shown at its quartiles.
 
 
-class GroupLevels(NamedTuple):
-    """Some levels of a grouping factor."""
-
-    factor: str
-    levels: pd.Index
-
-
 @dataclass(frozen=True, eq=False)
 class Curves:
-    """A curve along `x` for each combination of the other axes of `grid`, within each group level.
+    """A curve along `x` for each combination of the other axes of `grid`.
 
-    Arrays of quantiles have the shape (3, curves, points), and exclude the offset.
+    Arrays of quantiles have the shape (3, curves, points), and exclude the offset. They are NaN at
+    a point that `grid` lacks, such as a nested level on the curve of another parent.
     """
 
     fit: FittedModel
-    grid: ReferenceGrid
+    grid: ReferenceGrid  # `x` is its last axis.
     x: str | None
     axis: PredictorAxis
-    group: GroupLevels | None  # Fitted levels with their own curves, unless `grid` has the factor.
 
     @classmethod
     def from_arguments(
         cls, fit: FittedModel, columns: GridColumns, x: str | None, by: Any, at: Any
     ) -> Self:
         by = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
-        group, grid_by, grid_at = _split_group_arguments(fit, columns, by, at)
-        names = columns.resolve_names("by", grid_by)
-        listed, fixed = columns.read_at([*names, x] if x else names, grid_at)
+        names = columns.resolve_names("by", by)
+        listed, fixed = columns.read_at([*names, x] if x else names, at)
         if x in listed:
             raise ValueError(f"at= cannot set {x!r}, which is on the x axis.")
         values = {name: axis.values.iloc[0] for name, axis in fixed.items()}
         values |= {name: _select_curve_values(columns, name) for name in names}
         values |= {name: axis.values for name, axis in listed.items()}
-        names = list(dict.fromkeys([*names, *listed]))
-        curve_count = math.prod(len(values[name]) for name in names) * (
-            len(group.levels) if group else 1
-        )
+        # One level of a grouping factor is a curve too, with only its own observations.
+        names = list(dict.fromkeys([*names, *listed, *filter(fixed.get, columns.group_names)]))
+        curve_count = ReferenceGrid.from_names(columns, names, values).cell_count
         if curve_count > _MAX_CURVE_COUNT:
             raise ValueError(
-                f"{format_list([group.factor, *names] if group else names)} would give "
-                f"{curve_count:,} curves, but the limit is {_MAX_CURVE_COUNT}. Use fewer columns "
-                "in by=, or choose values with at=."
+                f"{format_list(names)} would give {curve_count:,} curves, but the limit is "
+                f"{_MAX_CURVE_COUNT}. Use fewer columns in by=, or choose values with at=."
             )
         if x is None:
             axis = PredictorAxis("observation index", np.arange(fit.observations.n, dtype=float))
@@ -76,7 +65,7 @@ class Curves:
             axis, size = PredictorAxis.from_column(columns, x), _MAX_GRID_SIZE // curve_count
             values[x] = _select_axis_values(columns, x, axis, max(size, _MIN_GRID_SIZE))
         grid = ReferenceGrid.from_names(columns, [*names, x] if x else names, values)
-        curves = cls(fit, grid, x, axis, group)
+        curves = cls(fit, grid, x, axis)
         # An average over an empty cell is not estimable, so its factors get their own curves.
         if np.isnan(curves.rows.X).any() and (crossed := _list_crossed_names(fit, grid)):
             return cls.from_arguments(fit, columns, x, [*by, *crossed], at)
@@ -85,10 +74,8 @@ class Curves:
     @cached_property
     def labels(self) -> pd.Index:
         """The values that identify each curve."""
-        labels = {name: axis.labels for name, axis in self.grid.axes.items() if name != self.x}
-        return build_product_index(
-            ({self.group.factor: self.group.levels} if self.group else {}) | labels
-        )
+        cells, labels = find_first_rows(self._cell_curves), self.grid.label_cells()
+        return build_index({name: labels[name][cells] for name in labels if name != self.x})
 
     @cached_property
     def coordinates(self) -> FloatArray:
@@ -102,29 +89,32 @@ class Curves:
     @cached_property
     def curve_indices(self) -> IndexArray:
         """The curve of each observation, by its level or its nearest value; -1 if it has none."""
-        columns, indices = self.grid.columns, np.zeros(self.fit.observations.n, dtype=np.intp)
-        if self.group:
-            term = self._group_terms[self.group.factor]
-            indices += self.group.levels.get_indexer(term.levels)[term.level_indices]
-        for name, axis in self.grid.axes.items():
+        columns, cell_count, positions = self.grid.columns, self.grid.cell_count, []
+        for (name, axis), cell_positions in zip(
+            self.grid.axes.items(), self.grid.positions, strict=True
+        ):
             if name == self.x:
                 continue
             if name in columns.factors:
-                positions = pd.Index(axis.values, dtype=object).get_indexer(
+                level_positions = pd.Index(axis.values, dtype=object).get_indexer(
                     columns.factors[name].values.astype(object)
                 )
-                codes = positions[columns.encode_values(name)]
+                codes = level_positions[columns.encode_values(name)]
             else:
                 observed, values = map(convert_coordinates, (columns.data[name], axis.values))
                 codes = np.abs(observed[:, None] - values).argmin(axis=1)
-            indices = np.where((indices < 0) | (codes < 0), -1, indices * len(axis.labels) + codes)
-        return indices
+            positions.append(np.append(cell_positions, codes))
+        keys = combine_codes(positions, cell_count + self.fit.observations.n)
+        return pd.Index(np.unique(keys[:cell_count])).get_indexer(keys[cell_count:])
 
     @cached_property
     def held_values(self) -> dict[str, Any]:
         """The value of each predictor that is held fixed."""
-        names = {name for predictor in self.grid.columns.predictors for name in predictor.data}
-        return {name: axis.labels[0] for name, axis in self.grid.fixed.items() if name in names}
+        columns = self.grid.columns
+        names = {name for predictor in columns.predictors for name in predictor.data}
+        values = {name: axis.labels[0] for name, axis in self.grid.fixed.items() if name in names}
+        numeric_names = (name for name in self.grid.free_names if name not in columns.factors)
+        return values | {name: columns.data[name].mean() for name in numeric_names}
 
     @property
     def is_adjusted(self) -> bool:
@@ -137,34 +127,32 @@ class Curves:
     @property
     def population_factors(self) -> list[str]:
         """The grouping factors whose effects the curves omit."""
-        return [factor for factor in self._group_terms if factor not in self._fitted_level_indices]
+        factors = dict.fromkeys(term.factor for term in self.fit.observations.groups)
+        return [factor for factor in factors if factor not in self._fitted_level_indices]
 
     @cached_property
     def rows(self) -> NewRows:
-        """The mean row of each point, at the median weight, in a new level of the other groups."""
-        design, observations, grid = self.fit.regression.design, self.fit.observations, self.grid
-        level_count = len(self.group.levels) if self.group else 1
-        cells = np.tile(np.arange(grid.cell_count), level_count)
-        W = grid.average_matrix(design.scale_encoding)[cells] if design.scale_encoding else None
-        weights = observations.weights
+        """The mean row of each cell, at the median weight, in a new level of the other groups."""
+        design, weights = self.fit.regression.design, self.fit.observations.weights
+        grid, cell_count = self.grid.adapt_factors(), self.grid.cell_count
         terms: list[GroupTerm] = []
         for predictor in design.group_encodings:
             encoding = predictor.encoding
             if set(encoding.data) <= set(grid.columns.data):
-                covariates = grid.average_matrix(encoding)[cells]
+                covariates = grid.average_matrix(encoding)
             else:
                 training = encoding.build_matrix(dict(encoding.data.items()), encoding.data.index)
-                covariates = np.tile(training.mean(axis=0), (len(cells), 1))
-            new_indices = np.full(len(cells), len(predictor.level_values))
+                covariates = np.tile(training.mean(axis=0), (cell_count, 1))
+            new_indices = np.full(cell_count, len(predictor.level_values))
             terms += predictor.build_terms(
                 covariates, self._fitted_level_indices.get(predictor.factor, new_indices)
             )
         return NewRows(
-            grid.average_matrix(design.encoding)[cells],
-            pd.RangeIndex(len(cells)),
-            None if weights is None else np.full(len(cells), np.median(weights)),
+            self.grid.average_matrix(design.encoding),
+            pd.RangeIndex(cell_count),
+            None if weights is None else np.full(cell_count, np.median(weights)),
             None,
-            W,
+            grid.average_matrix(design.scale_encoding) if design.scale_encoding else None,
             tuple(terms),
         )
 
@@ -173,7 +161,7 @@ class Curves:
         if self._fitted_level_indices:
             return self._compute_quantiles(self._omit_other_groups(self.rows), ci_prob, False)
         means = estimate_marginal_means(self.fit, self.grid, ci_prob).to_numpy().T
-        return (means - self.grid.average_offset()).reshape(3, len(self.labels), -1)
+        return self._arrange_cells(means - self.grid.average_offset())
 
     def compute_prediction_quantiles(self, ci_prob: float) -> FloatArray:
         """Return the prediction intervals of `rows`."""
@@ -191,15 +179,17 @@ class Curves:
         if observations.groups:
             rows = self._omit_other_groups(observations)
             location = fit.distribution.compute_location_quantiles(rows, np.array([0.5]))[0]
-        log_ratios = self._interpolate_curves(estimate_log_scale_ratios(fit, self.rows))
+        curve_ratios = self._arrange_cells(estimate_log_scale_ratios(fit, self.rows))
+        log_ratios = self._interpolate_curves(curve_ratios)
         log_ratios -= estimate_log_scale_ratios(fit, observations)
-        residuals = (observations.adjusted_response - fit.median_location) * np.exp(log_ratios)
+        ratios = np.exp(np.nan_to_num(log_ratios))  # The σ of a curve may not be estimable.
+        residuals = (observations.adjusted_response - fit.median_location) * ratios
         return self._interpolate_curves(medians) + (fit.median_location - location) + residuals
 
     def _interpolate_curves(self, values: FloatArray) -> FloatArray:
-        """Return `values`, which has one for each point, at each observation."""
+        """Return `values`, of shape (curves, points), at each observation."""
         result = np.full(self.fit.observations.n, np.nan)
-        for index, curve in enumerate(values.reshape(len(self.labels), -1)):
+        for index, curve in enumerate(values):
             mask = self.curve_indices == index
             result[mask] = np.interp(self.axis.observed[mask], self.coordinates, curve)
         return result
@@ -217,21 +207,33 @@ class Curves:
             else distribution.compute_location_quantiles
         )
         quantiles[:, mask] = compute(estimable, get_interval_probabilities(ci_prob))
-        return quantiles.reshape(3, len(self.labels), -1)
+        return self._arrange_cells(quantiles)
+
+    def _arrange_cells(self, values: FloatArray) -> FloatArray:
+        """Replace the last axis of `values`, the cells of `grid`, by the curves and the points."""
+        result = np.full((*values.shape[:-1], len(self.labels), len(self.coordinates)), np.nan)
+        result[..., self._cell_curves, self.grid.positions[-1] if self.x else 0] = values
+        return result
 
     @cached_property
-    def _group_terms(self) -> dict[str, GroupTerm]:
-        return {term.factor: term for term in self.fit.observations.groups}
+    def _cell_curves(self) -> IndexArray:
+        """The curve of each cell of `grid`."""
+        positions = self.grid.positions[[name != self.x for name in self.grid.axes]]
+        return combine_codes(positions, self.grid.cell_count)
 
     @cached_property
     def _fitted_level_indices(self) -> dict[str, IndexArray]:
-        """For each grouping factor that the curves include, its level at each of `rows`."""
-        level_count, cell_count = len(self.group.levels) if self.group else 1, self.grid.cell_count
-        labels = {self.group.factor: self.group.levels.repeat(cell_count)} if self.group else {}
-        cells = np.tile(np.arange(cell_count), level_count)
-        for name in self.grid.axes.keys() & self.grid.columns.factors & self._group_terms.keys():
-            labels[name] = self.grid.index.get_level_values(name)[cells]
-        return {name: self._group_terms[name].levels.get_indexer(x) for name, x in labels.items()}
+        """The level in each cell of the grouping factors in `grid`, and of their parents."""
+        columns = self.grid.columns
+        codes = columns.nesting.add_parent_codes(self.grid.encode_cells(columns.group_names))
+        # The levels of a group term may be in another order than those of `columns`.
+        return {
+            term.factor: term.level_indices[find_first_rows(columns.encode_values(term.factor))][
+                codes[term.factor]
+            ]
+            for term in self.fit.observations.groups
+            if term.factor in codes and term.factor in columns.group_names
+        }
 
     def _omit_other_groups[T: (NewRows, Observations)](self, rows: T) -> T:
         terms = (
@@ -239,28 +241,6 @@ class Curves:
             for term in rows.groups
         )
         return replace(rows, groups=tuple(terms))
-
-
-def _split_group_arguments(
-    fit: FittedModel, columns: GridColumns, by: list[Any], at: Any
-) -> tuple[GroupLevels | None, list[Any], Any]:
-    """Return the levels of a grouping factor in `by` or `at`, and those arguments without it."""
-    settings = at if isinstance(at, dict) else {}
-    for term in fit.observations.groups:
-        factor, levels = term.factor, term.levels
-        if factor in columns.data or factor not in [*by, *settings]:
-            continue
-        if factor in settings:
-            value = settings[factor]
-            levels = pd.Index([value] if is_scalar(value) else list(value)).unique()
-            if levels.empty or not levels.isin(term.levels).all():
-                raise ValueError(
-                    f"at gives {factor!r} the values {levels.tolist()}, but its levels are "
-                    f"{format_list(map(repr, term.levels))}."
-                )
-            at = {name: value for name, value in settings.items() if name != factor}
-        return GroupLevels(factor, levels), [name for name in by if name != factor], at
-    return None, by, at
 
 
 def _select_curve_values(columns: GridColumns, name: str) -> pd.Series:
@@ -274,8 +254,9 @@ def _select_curve_values(columns: GridColumns, name: str) -> pd.Series:
 def _select_axis_values(columns: GridColumns, x: str, axis: PredictorAxis, size: int) -> pd.Series:
     """Return the values of `x` at which to evaluate a curve, in the order of `axis`."""
     column = columns.data[x]
-    if x in columns.factors:
-        values = columns.factors[x].values
+    # A number that another formula makes a factor can take only its observed values.
+    if factor := columns.factors.get(x) or columns.for_all_formulas.factors.get(x):
+        values = factor.values
         return values if axis.levels is not None else values.sort_values()
     ranks = np.linspace(0, len(column) - 1, size).round().astype(int)
     quantiles = column.sort_values().iloc[ranks].drop_duplicates()
@@ -292,4 +273,5 @@ def _list_crossed_names(fit: FittedModel, grid: ReferenceGrid) -> list[str]:
     """Return the factors that `grid` averages over, and whose crossing has an empty cell."""
     encoding = fit.regression.design.encoding
     crossed = {n for x in encoding.crossings for n in encoding.list_data_columns(tuple(x.factors))}
+    crossed.update(*(parents for parents in grid.nesting.parents.values() if len(parents) > 1))
     return [name for name in grid.averaged_names if name in crossed]

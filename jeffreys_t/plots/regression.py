@@ -38,7 +38,7 @@ def plot_regression(
 ) -> Axes:
     """Implement `Fit.plot`."""
     get_interval_probabilities(ci_prob)
-    columns = GridColumns(fit.regression.design)
+    columns = GridColumns(fit.regression.design, with_groups=True)
     curves = Curves.from_arguments(fit, columns, _select_predictor(columns, x, by, at), by, at)
     credible, curve_count = curves.compute_credible_quantiles(ci_prob), len(curves.labels)
     has_intervals = curve_count <= len(_CURVE_COLORS)

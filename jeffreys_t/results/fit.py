@@ -293,8 +293,9 @@ class Fit(FittedModel):
         """Estimate the linear predictor at each level of `variable`, averaged over the others.
 
         As in emmeans, the levels of other factors have equal weights, and numeric predictors and
-        the offset are held at their means. Under skewed errors the values are medians of the
-        response, and group effects are 0. A row that needs an empty cell is NaN, with a warning.
+        the offset are held at their means. A factor that is nested in the data is combined only
+        with its own parents. Under skewed errors the values are medians of the response, and group
+        effects are 0. A row that needs an empty cell is NaN, with a warning.
 
         Parameters
         ----------
@@ -592,8 +593,8 @@ class Fit(FittedModel):
         ax
             The axes to draw on. By default, those of a new figure.
         by
-            Columns with a curve for each level, or for the quartiles of a number. One of them may
-            be a grouping factor, whose curves include the effects of its fitted levels.
+            Columns with a curve for each level, or for the quartiles of a number. A level of a
+            grouping factor has its fitted effects, and sets the columns that are constant in it.
         at
             Values for other columns, as in {"dose": 1}. A list gives a curve for each value. It may
             choose levels of a grouping factor.

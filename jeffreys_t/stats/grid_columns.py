@@ -1,7 +1,7 @@
 """The data columns of a fit as axes of a grid: which are factors, and the values that they take."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import pandas as pd
 from jeffreys_t.design import Design, LinearPredictor
 from jeffreys_t.design.table import is_scalar
 from jeffreys_t.design.variable import Variable
+from jeffreys_t.stats.nesting import Nesting, combine_codes, find_constant_columns, find_first_rows
 from jeffreys_t.utils.messages import format_list, suggest_name
 from jeffreys_t.utils.typing import IndexArray
 
@@ -32,9 +33,19 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class GridColumns:
-    """The columns that the location, the scale and the offset of `design` read."""
+    """The columns that the location, the scale and the offset of `design` read.
+
+    The first formula that reads a column decides whether it is a factor.
+    """
 
     design: Design
+    with_groups: bool = False  # Whether the grouping factors are columns too.
+    with_all_formulas: bool = False  # Whether a later formula can make a column a factor.
+
+    @cached_property
+    def for_all_formulas(self) -> GridColumns:
+        """The same columns, with the factors that the scale and the group terms need."""
+        return replace(self, with_all_formulas=True)
 
     @cached_property
     def predictors(self) -> list[LinearPredictor]:
@@ -58,6 +69,9 @@ class GridColumns:
         }
         if self.offset_name is not None:
             columns.setdefault(self.offset_name, self.design.observations.offset)
+        for term in self.design.observations.groups if self.with_groups else ():
+            levels = pd.Categorical.from_codes(term.level_indices, term.levels)
+            columns.setdefault(term.factor, levels)
         return pd.DataFrame(columns, pd.RangeIndex(self.design.observations.n), copy=False)
 
     @cached_property
@@ -67,6 +81,39 @@ class GridColumns:
             return {}
         axes = {name: self._find_levels(name) for name in self.data}
         return {name: axis for name, axis in axes.items() if axis is not None}
+
+    @cached_property
+    def group_names(self) -> list[str]:
+        """The grouping factors that are in `factors` with all their levels, and not as bins."""
+        terms = self.design.observations.groups if self.with_groups else ()
+        sizes = {name: len(axis.labels) for name, axis in self.factors.items()}
+        return list(dict.fromkeys(x.factor for x in terms if sizes.get(x.factor) == len(x.levels)))
+
+    @cached_property
+    def nesting(self) -> Nesting:
+        """The nesting of `factors`. Numbers are parents of grouping factors only."""
+        codes = {name: self.encode_values(name) for name in self.factors}
+        parents = Nesting.from_codes(codes).parents
+        number_names = [x for x in self.data if x not in self.factors] if self.group_names else []
+        for name in number_names:
+            value_codes = pd.factorize(self.data[name])[0]
+            for group_name in self.group_names:
+                if find_constant_columns(value_codes[None], codes[group_name]).size:
+                    parents[group_name][name] = value_codes[find_first_rows(codes[group_name])]
+        return Nesting(parents)
+
+    def select_nesting(self, names: Collection[str]) -> Nesting:
+        """Return the nesting among `names` and the factors that an average weights."""
+        predictors = self.predictors if self.with_all_formulas else self.predictors[:1]
+        return self.nesting.omit_factors(
+            set(self.factors).difference(names, *(x.data for x in predictors))
+        )
+
+    def decode_values(self, name: str, codes: IndexArray) -> pd.Series:
+        """Return the values of the column `name` that have the `codes` of `nesting`."""
+        factor = self.factors.get(name)
+        values = self.data[name].drop_duplicates() if factor is None else factor.values
+        return values.iloc[codes].reset_index(drop=True)
 
     def resolve_name(self, option: str, name: Any) -> str:
         """Return the column that `name` denotes. It may be written as in the formula: C(dose)."""
@@ -125,19 +172,18 @@ class GridColumns:
             )
         return Axis.from_values(values)
 
-    def is_continuous(self, name: str, predictors: Iterable[LinearPredictor]) -> bool:
-        """Return whether `name` is a number that `predictors` do not use as a factor."""
+    def is_continuous(self, name: str) -> bool:
+        """Return whether `name` is a number that is not used as a factor."""
         if name not in self.factors:
             return self.data[name].dtype.kind in "biuf"
-        variables = {
-            variable for predictor in predictors for variable in predictor.variables.values()
-        }
-        is_numeric = self.data[name].dtype.kind in "iuf"
-        return is_numeric and variables.isdisjoint(self._list_discrete_variables(name))
+        return self.data[name].dtype.kind in "iuf" and not self._list_discrete_variables(name)
 
-    def encode_values(self, name: str) -> IndexArray:
-        """Return the index in `list_values(name)` of each observation."""
-        values, column = self.list_values(name).values, self.data[name]
+    def encode_values(self, name: str, column: pd.Series | None = None) -> IndexArray:
+        """Return the index in `list_values(name)` of each observation, or of each of `column`."""
+        values, column = (
+            self.list_values(name).values,
+            self.data[name] if column is None else column,
+        )
         if column.isin(values).all():
             return pd.Index(values, dtype=object).get_indexer(column.astype(object))
         bins, observed_bins = (self._encode_discrete(name, x) for x in (values, column))
@@ -165,9 +211,12 @@ class GridColumns:
     @cached_property
     def _variables_by_column(self) -> dict[str, list[Variable]]:
         variables: dict[str, list[Variable]] = {name: [] for name in self.data}
-        for variable in (x for predictor in self.predictors for x in predictor.variables.values()):
-            for name in variable.expression.columns.values():
-                variables[name].append(variable)
+        group_predictors = [x.encoding for x in self.design.group_encodings]
+        for predictor in self.predictors + group_predictors * self.with_all_formulas:
+            open_names = {x for x in variables if self.with_all_formulas or not variables[x]}
+            for variable in predictor.variables.values():
+                for name in open_names.intersection(variable.expression.columns.values()):
+                    variables[name].append(variable)
         return variables
 
     def _list_discrete_variables(self, name: str) -> list[Variable]:
@@ -195,14 +244,15 @@ class GridColumns:
             return None
         values = column.drop_duplicates().sort_values(key=pd.Categorical, ignore_index=True)
         codes = self._encode_discrete(name, values)
-        indices = codes.drop_duplicates().sort_values(list(codes)).index
+        bins = combine_codes(codes.to_numpy(np.intp).T, len(values))
+        indices = values.index.to_series().groupby(bins).quantile(interpolation="lower").to_numpy()
         if len(indices) == len(values):  # Each value is a level, in the order of the formula.
             return Axis.from_values(values[indices])
         if is_categorical:
             return Axis.from_values(values)
         if name == self.offset_name or len(variables) < len(self._variables_by_column[name]):
             return None
-        # The column enters through bins only, and any value in a bin represents it.
+        # The column enters through bins only, and the middle value of a bin represents it.
         labels = values[indices]
         if len(variables) == 1:
             levels = pd.Index([False, True]) if variables[0].is_boolean else variables[0].levels

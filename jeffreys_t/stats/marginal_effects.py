@@ -16,12 +16,14 @@ from jeffreys_t.numerics.differentiation import differentiate_rows
 from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.posterior_distribution.chunks import map_row_chunks
 from jeffreys_t.stats.grid_columns import GridColumns
+from jeffreys_t.stats.nesting import combine_codes
 from jeffreys_t.stats.reference_grid import (
     Grid,
     ObservationGrid,
     ReferenceGrid,
     build_grid_matrix,
-    build_product_index,
+    build_index,
+    check_table_size,
 )
 from jeffreys_t.stats.summary import ESTIMATE_COLUMNS
 from jeffreys_t.utils.messages import format_list
@@ -98,26 +100,21 @@ def compare_levels(
     columns = GridColumns(fit.regression.design)
     name = columns.resolve_name("variable", variable)
     grid = ReferenceGrid.from_names(columns, [*columns.resolve_names("by", by), name], at)
-    levels = grid.axes[name].labels
-    if not 1 <= (pair_count := grid.cell_count * (len(levels) - 1) // 2) <= _MAX_PAIRS:
-        raise ValueError(
-            f"The {len(levels):,} value(s) of {name!r} give {pair_count:,} differences, but there "
-            f"must be from 1 to {_MAX_PAIRS:,}. List the values to compare in at=."
-        )
-    # Terms without the variable cancel, even those that have empty cells.
-    effects = _average_location(fit, grid, _list_terms(fit.regression.design.encoding, name))
-    pairs = list(combinations(range(len(levels)), 2))
-    cells = np.arange(grid.cell_count).reshape(grid.shape)
-    strata = np.moveaxis(cells, list(grid.axes).index(name), -1).reshape(-1, len(levels))
-    earlier_cells, later_cells = (strata[:, side].ravel() for side in np.transpose(pairs))
+    earlier_cells, later_cells = _list_pairs(grid, name)
+    # Terms that the variable does not affect cancel, even those that have empty cells.
+    terms = _list_terms(fit.regression.design.encoding, grid.nesting.list_related([name]))
+    effects = _average_location(fit, grid, terms)
 
     def subtract_pairs(chunk: slice) -> CellEffects:
         return effects.subtract_cells(later_cells[chunk], earlier_cells[chunk])
 
-    labels = {other: axis.labels for other, axis in grid.axes.items() if other != name}
-    labels[name] = pd.Index([f"{levels[later]} - {levels[earlier]}" for earlier, later in pairs])
-    index = build_product_index(labels)
-    return _check_estimability(_tabulate_effects(fit, subtract_pairs, index, ci_prob))
+    cell_labels = grid.label_cells()
+    levels = cell_labels.pop(name)
+    pairs = zip(later_cells, earlier_cells, strict=True)
+    labels = {other: values[earlier_cells] for other, values in cell_labels.items()}
+    labels[name] = pd.Index([f"{levels[later]} - {levels[earlier]}" for later, earlier in pairs])
+    table = _tabulate_effects(fit, subtract_pairs, build_index(labels), ci_prob)
+    return _check_estimability(table)
 
 
 def compute_slopes(
@@ -131,8 +128,9 @@ def compute_slopes(
     columns, predictor = GridColumns(fit.regression.design), fit.regression.design.encoding
     name = columns.resolve_name("variable", variable)
     # The scale moves the median only under skewed errors.
-    predictors = [predictor] if fit.spec.family.is_symmetric else columns.predictors
-    if not columns.is_continuous(name, predictors):
+    if not (columns if fit.spec.family.is_symmetric else columns.for_all_formulas).is_continuous(
+        name
+    ):
         raise ValueError(
             f"{name!r} is a factor or a date in this model, so it has no slope. "
             f"compare_levels({name!r}) gives the differences between its values."
@@ -140,18 +138,37 @@ def compute_slopes(
     grid = ObservationGrid.from_names(columns, columns.resolve_names("by", by), at)
     differentiate = partial(_differentiate_matrix, name)
     effects = CellEffects(
-        grid.average_matrix(predictor, _list_terms(predictor, name), differentiate),
+        grid.average_matrix(predictor, _list_terms(predictor, {name}), differentiate),
         np.full(grid.cell_count, float(name == columns.offset_name)),
         _average_error_median(fit, grid, name),
     )
-    cells = np.flatnonzero(np.diff(grid.build_rows([]).weights.indptr))  # Those with observations.
-    index = grid.index[cells] if grid.axes else pd.Index([name])
-    table = _tabulate_effects(fit, effects.select_cells(cells).select_cells, index, ci_prob)
-    return _check_estimability(table)
+    index = grid.index if grid.axes else pd.Index([name])
+    return _check_estimability(_tabulate_effects(fit, effects.select_cells, index, ci_prob))
 
 
-def _list_terms(predictor: LinearPredictor, name: str) -> list[Term]:
-    return [term for term in predictor.terms if name in predictor.list_data_columns(term)]
+def _list_pairs(grid: Grid, name: str) -> tuple[IndexArray, IndexArray]:
+    """Return the earlier and the later of each pair of cells that differ only along `name`."""
+    other_positions = grid.positions[[other != name for other in grid.axes]]
+    strata = combine_codes(other_positions, grid.cell_count)
+    sizes = np.bincount(strata)
+    if not 1 <= (pair_count := (sizes * (sizes - 1) // 2).sum()) <= _MAX_PAIRS:
+        is_nested = not pair_count and len(grid.axes[name].labels) > 1
+        raise ValueError(
+            f"The {len(grid.axes[name].labels):,} value(s) of {name!r} give {pair_count:,} "
+            f"differences, but there must be from 1 to {_MAX_PAIRS:,}. "
+            + (
+                f"Remove the factors that are nested in {name!r} from by= and at=."
+                if is_nested
+                else "List the values to compare in at=."
+            )
+        )
+    cells = np.split(np.argsort(strata, kind="stable"), sizes.cumsum()[:-1])
+    earlier, later = np.transpose([pair for part in cells for pair in combinations(part, 2)])
+    return earlier, later
+
+
+def _list_terms(predictor: LinearPredictor, names: set[str]) -> list[Term]:
+    return [x for x in predictor.terms if not names.isdisjoint(predictor.list_data_columns(x))]
 
 
 def _average_location(fit: FittedModel, grid: Grid, terms: list[Term] | None = None) -> CellEffects:
@@ -173,7 +190,8 @@ def _average_error_median(
     median = fit.spec.family.compute_median(draws) / np.median(fit.observations.sqrt_weights)
     if predictor is None:
         return np.broadcast_to(median * draws["sigma"], (grid.cell_count, fit.draws.size))
-    rows, gamma = grid.build_rows(scale_names), draws["log_sigma"].T
+    check_table_size(grid, fit.draws.size, "draws")
+    rows, gamma = grid.adapt_factors().build_rows(scale_names), draws["log_sigma"].T
     W = build_grid_matrix(predictor, rows.frame)
     if derivative_name is not None:
         dW = _differentiate_matrix(derivative_name, predictor, rows.frame)
@@ -223,6 +241,8 @@ def _check_estimability(table: pd.DataFrame) -> pd.DataFrame:
         warn_caller(
             f"The result is NaN for {format_list(map(repr, labels))}, which would need a "
             "combination of levels that has no observations. Put the crossed factors in by= to "
-            "see the other combinations, or fit without their interaction."
+            "see the other combinations, or fit without their interaction. If a nested factor "
+            "repeats its labels in each parent, give its levels distinct labels.",
+            UserWarning,
         )
     return table

@@ -3,11 +3,10 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import permutations
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -15,13 +14,16 @@ from scipy import sparse
 
 from jeffreys_t.design import LinearPredictor
 from jeffreys_t.design.formula import Term
+from jeffreys_t.design.limits import MAX_CELLS
 from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.stats.grid_columns import Axis, GridColumns
+from jeffreys_t.stats.nesting import LevelCodes, Nesting, combine_codes, find_first_rows
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 _MAX_GRID_ROWS = 10_000_000
 _BLOCK_SIZE = 2**22  # Rows × columns of the design matrix that is built at one time.
+_SIZE_REMEDY = "Use fewer columns in by=, or fewer values with at=."
 
 type MatrixBuilder = Callable[[LinearPredictor, pd.DataFrame], FloatArray]
 
@@ -58,20 +60,38 @@ class Grid(ABC):
 
     columns: GridColumns
     axes: dict[str, Axis]  # The columns that index the cells, the last varying fastest.
-    fixed: dict[str, Axis]  # The columns that are held at one value.
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(len(axis.labels) for axis in self.axes.values())
+    fixed: dict[str, Axis]  # The columns that `at` holds at one value.
+    positions: IndexArray  # Of each cell along each of `axes`, with the shape (axes, cells).
 
     @property
     def cell_count(self) -> int:
-        return math.prod(self.shape)
+        return self.positions.shape[1]
 
     @cached_property
     def index(self) -> pd.Index:
         """The labels of the cells."""
-        return build_product_index({name: axis.labels for name, axis in self.axes.items()})
+        return build_index(self.label_cells())
+
+    @cached_property
+    def nesting(self) -> Nesting:
+        return self.columns.select_nesting(self.axes | self.fixed)
+
+    def label_cells(self) -> dict[str, pd.Index]:
+        """Return the label of each cell along each axis."""
+        pairs = zip(self.axes.items(), self.positions, strict=True)
+        return {name: axis.labels[positions] for (name, axis), positions in pairs}
+
+    def adapt_factors(self) -> Self:
+        """Return the same cells, for averages of the scale design or of group covariates."""
+        return replace(self, columns=self.columns.for_all_formulas)
+
+    def encode_cells(self, names: Collection[str]) -> LevelCodes:
+        """Return the level in each cell of those factors in `names` that `axes` or `fixed` set."""
+        return {
+            name: self.columns.encode_values(name, axis.values)[positions]
+            for name, axis, positions in self._iter_settings()
+            if name in names and name in self.columns.factors
+        }
 
     @abstractmethod
     def build_rows(self, names: Collection[str]) -> GridRows:
@@ -88,6 +108,7 @@ class Grid(ABC):
         Each term is averaged over its own factors only, so that the grid of an additive model
         grows with the sum of the numbers of levels and not with their product.
         """
+        check_table_size(self, len(predictor.coefficient_names), "coefficients")
         terms_by_factors = defaultdict(list)
         for term in predictor.terms if terms is None else terms:
             factor_names = self.columns.factors.keys() & predictor.list_data_columns(term)
@@ -113,15 +134,19 @@ class Grid(ABC):
         rows = self.build_rows([name])
         return rows.weights @ rows.frame[name].to_numpy(float)
 
+    def _iter_settings(self) -> Iterator[tuple[str, Axis, IndexArray]]:
+        """Yield each column of `axes` and `fixed`, with the position of each cell along it."""
+        yield from zip(self.axes, self.axes.values(), self.positions, strict=True)
+        for name, axis in self.fixed.items():
+            yield name, axis, np.zeros(self.cell_count, dtype=np.intp)
+
     def _build_cell_columns(
         self, names: Collection[str], cell_indices: IndexArray
     ) -> dict[str, pd.Series]:
         """Return the values that `axes` and `fixed` give to `names` in each of `cell_indices`."""
-        axes = self.axes | self.fixed
-        codes = _unravel_indices(cell_indices, [len(axis.labels) for axis in axes.values()])
         return {
-            name: axis.values.iloc[axis_codes].reset_index(drop=True)
-            for (name, axis), axis_codes in zip(axes.items(), codes, strict=True)
+            name: axis.values.iloc[positions[cell_indices]].reset_index(drop=True)
+            for name, axis, positions in self._iter_settings()
             if name in names
         }
 
@@ -131,104 +156,149 @@ class Grid(ABC):
 
 
 class ReferenceGrid(Grid):
-    """Equal weights on the levels of the other factors, and other numbers at their means."""
+    """Equal weights on the levels of the other factors, and other numbers at their means.
+
+    A nested factor sets its parents, and is averaged over the levels within them.
+    """
 
     @classmethod
     def from_names(
         cls, columns: GridColumns, names: list[str], at: Mapping[str, Any] | None = None
     ) -> ReferenceGrid:
-        """Return a cell for each combination of the columns `names` and of the lists in `at`."""
+        """Return a cell for each combination of the columns `names` and of the lists in `at`.
+
+        It omits the combinations of a nested level with another parent than its own.
+        """
         listed, fixed = columns.read_at(names, at)
         axes = {name: listed.get(name) or columns.list_values(name) for name in names} | listed
-        for name, column in columns.data.items():
-            if not (name in axes or name in fixed or name in columns.factors):
-                fixed[name] = Axis.from_values([column.mean()])
-        return cls(columns, axes, fixed)
+        sizes = {name: len(axis.labels) for name, axis in axes.items()}
+        grid = cls(columns, {}, fixed, np.empty((0, 1), dtype=np.intp))
+        nested_names = columns.select_nesting(axes | fixed).nested_names
+        grid = grid._select_nested_cells(nested_names)
+        for name, axis in axes.items():
+            size = sizes.pop(name)
+            later_size = math.prod(k for x, k in sizes.items() if x not in nested_names)
+            _check_row_count(grid.cell_count * size * later_size, list(axes))
+            earlier, positions = np.divmod(np.arange(grid.cell_count * size), size)
+            positions = np.vstack([grid.positions[:, earlier], positions])
+            grid = cls(columns, grid.axes | {name: axis}, fixed, positions)
+            grid = grid._select_nested_cells(nested_names)
+        return grid
+
+    @property
+    def free_names(self) -> list[str]:
+        """The columns of the formulas that are set neither directly nor by a nested factor."""
+        set_names = self.columns.nesting.add_parent_names(self.axes | self.fixed)
+        names = dict.fromkeys(x for predictor in self.columns.predictors for x in predictor.data)
+        return [name for name in names if name not in set_names]
 
     @property
     def averaged_names(self) -> list[str]:
         """The factors over whose levels each cell is averaged."""
-        return [x for x in self.columns.factors if x not in self.axes and x not in self.fixed]
+        return [name for name in self.free_names if name in self.columns.factors]
 
     def build_rows(self, names: Collection[str]) -> GridRows:
-        factors = {x: self.columns.factors[x].values for x in self.averaged_names if x in names}
-        # A nested factor has more levels than its parent, and so follows it.
-        factors = dict(sorted(factors.items(), key=lambda item: len(item[1])))
-        sizes = [self.cell_count, *map(len, factors.values())]
-        _check_row_count(math.prod(sizes), [*self.axes, *factors])
-        codes = np.array(_unravel_indices(np.arange(math.prod(sizes)), sizes))
-        values = self._build_cell_columns(names, codes[0]) | {
-            name: levels.iloc[level_codes].reset_index(drop=True)
-            for (name, levels), level_codes in zip(factors.items(), codes[1:], strict=True)
-        }
-        frame = pd.DataFrame(values, pd.RangeIndex(codes.shape[1]))
-        row_mask = self._match_nested_levels(frame, factors)
-        kept_codes, weights = pd.DataFrame(codes[:, row_mask].T), np.ones(row_mask.sum())
-        for j in range(1, len(sizes)):
-            weights /= kept_codes.groupby(list(range(j)))[j].transform("nunique").to_numpy()
-        frame = frame[row_mask].reset_index(drop=True)
-        return GridRows(frame, self._build_weights(weights, codes[0, row_mask]))
+        codes = self.nesting.add_parent_codes(self.encode_cells(self.nesting.nested_names))
+        lineage = self.nesting.add_parent_names(names) - {*codes, *self.axes, *self.fixed}
+        # A nested factor has at least as many levels as its parents, and so follows them.
+        sizes = {x: len(axis.labels) for x, axis in self.columns.factors.items() if x in lineage}
+        averaged_names = sorted(sizes, key=sizes.__getitem__)
+        cell_indices, weights = np.arange(self.cell_count), np.ones(self.cell_count)
+        for name in averaged_names:
+            levels = self.nesting.find_levels(name, sizes.pop(name), codes, len(weights))
+            later_size = math.prod(k for x, k in sizes.items() if not self.nesting.parents.get(x))
+            _check_row_count(int(levels.counts.sum()) * later_size, [*self.axes, *averaged_names])
+            row_indices, level_codes, level_weights = levels.expand_rows()
+            codes = {x: column[row_indices] for x, column in codes.items()} | {name: level_codes}
+            cell_indices, weights = cell_indices[row_indices], weights[row_indices] * level_weights
+        values = {x: self.columns.decode_values(x, codes[x]) for x in names if x in codes}
+        values |= self._build_cell_columns(names, cell_indices)
+        means = {name: self.columns.data[name].mean() for name in names if name not in values}
+        frame = pd.DataFrame(values | means, pd.RangeIndex(len(weights)))
+        return GridRows(frame, self._build_weights(weights, cell_indices))
+
+    def _select_nested_cells(self, nested_names: Collection[str]) -> ReferenceGrid:
+        """Return the cells in which the levels of `nested_names` occur together in the data."""
+        codes = self.encode_cells(nested_names)
+        is_valid = self.nesting.match_levels(codes, self.cell_count)
+        _check_nested_levels(is_valid, list(codes))
+        return replace(self, positions=self.positions[:, is_valid])
 
     def _average_part(self, part: LinearPredictor, build_matrix: MatrixBuilder) -> FloatArray:
-        """Average once for all cells that differ only along axes that `part` does not use."""
-        axes = {name: axis for name, axis in self.axes.items() if name in part.data}
-        reduced = replace(self, axes=axes)
-        shape = [len(axis.labels) if name in axes else 1 for name, axis in self.axes.items()]
-        cell_indices = np.broadcast_to(np.arange(reduced.cell_count).reshape(shape), self.shape)
-        return Grid._average_part(reduced, part, build_matrix)[cell_indices.ravel()]
-
-    def _match_nested_levels(self, frame: pd.DataFrame, averaged: Collection[str]) -> BoolArray:
-        """Mark the rows in which each of the `averaged` factors has a level of its parent."""
-        row_mask = np.ones(len(frame), dtype=bool)
-        for parent, child in permutations(self.columns.factors.keys() & set(frame), 2):
-            if child not in averaged:
-                continue
-            pairs = self.columns.data[[parent, child]].drop_duplicates().astype(object)
-            is_nested = len(pairs) == len(self.columns.factors[child].values)
-            if is_nested and frame[parent].isin(pairs[parent]).all():
-                grid_pairs = pd.MultiIndex.from_frame(frame[[parent, child]].astype(object))
-                row_mask &= grid_pairs.isin(pd.MultiIndex.from_frame(pairs))
-        return row_mask
+        """Average once for all cells that differ only along axes that do not affect `part`."""
+        related_names = self.nesting.list_related(list(part.data))
+        axes = {name: axis for name, axis in self.axes.items() if name in related_names}
+        positions = self.positions[[name in axes for name in self.axes]]
+        cell_indices = combine_codes(positions, self.cell_count)
+        reduced = replace(self, axes=axes, positions=positions[:, find_first_rows(cell_indices)])
+        return Grid._average_part(reduced, part, build_matrix)[cell_indices]
 
 
 @dataclass(frozen=True, eq=False)
 class ObservationGrid(Grid):
-    """Equal weights on the observations, in which `at` replaces the values of its columns."""
+    """Equal weights on the observations, in which `at` replaces the values of its columns.
+
+    A level in `at` also replaces its parents, and excludes the nested levels of other parents.
+    """
 
     subset_names: list[str]  # The leading `axes`, whose levels select observations.
+    row_indices: IndexArray  # The observation in each row of the grid.
+    cell_indices: IndexArray  # The cell of each row.
 
     @classmethod
     def from_names(
         cls, columns: GridColumns, names: list[str], at: Mapping[str, Any] | None = None
     ) -> ObservationGrid:
-        """Return a cell for each combination of the columns `names` and of the lists in `at`."""
+        """Return a cell for each observed combination of `names`, with each value in `at`."""
         listed, fixed = columns.read_at(names, at)
         subsets = {name: columns.list_values(name) for name in names if name not in listed}
-        return cls(columns, subsets | listed, fixed, list(subsets))
+        axes, n = subsets | listed, len(columns.data)
+        copies = ReferenceGrid.from_names(columns, list(listed), at)
+        _check_row_count(n * copies.cell_count, ["the observations", *axes])
+        row_indices, copy_indices = np.divmod(np.arange(n * copies.cell_count), copies.cell_count)
+        nesting = columns.select_nesting(axes | fixed)
+        observed = {
+            x: columns.encode_values(x)[row_indices] for x in {*nesting.nested_names, *subsets}
+        }
+        replaced = nesting.add_parent_codes(copies.encode_cells(nesting.nested_names))
+        codes = observed | {x: replaced[x][copy_indices] for x in replaced if x not in subsets}
+        is_valid = nesting.match_levels(codes, len(row_indices))
+        _check_nested_levels(is_valid, list(replaced))
+        positions = [*(codes[x] for x in subsets), *copies.positions[:, copy_indices]]
+        row_positions = np.array(positions, np.intp).reshape(-1, len(is_valid))[:, is_valid]
+        cell_indices = combine_codes(row_positions, row_positions.shape[1])
+        cell_positions = row_positions[:, find_first_rows(cell_indices)]
+        return cls(
+            columns, axes, fixed, cell_positions, list(subsets), row_indices[is_valid], cell_indices
+        )
 
     def build_rows(self, names: Collection[str]) -> GridRows:
-        data, subset_indices = self.columns.data, np.zeros(len(self.columns.data), dtype=int)
-        for name in self.subset_names:
-            subset_indices *= len(self.axes[name].labels)
-            subset_indices += self.columns.encode_values(name)
-        copy_count = math.prod(self.shape[len(self.subset_names) :])
-        _check_row_count(len(data) * copy_count, ["the observations", *self.axes])
-        row_indices, copy_indices = np.divmod(np.arange(len(data) * copy_count), copy_count)
-        cell_indices = subset_indices[row_indices] * copy_count + copy_indices
-        frame = data[list(names)].iloc[row_indices].reset_index(drop=True)
+        frame = self.columns.data[list(names)].iloc[self.row_indices].reset_index(drop=True)
         replaced_names = set(names) - set(self.subset_names)
-        for name, values in self._build_cell_columns(replaced_names, cell_indices).items():
+        codes = self.nesting.add_parent_codes(self.encode_cells(self.nesting.nested_names))
+        for name in replaced_names & set(codes):
+            frame[name] = self.columns.decode_values(name, codes[name][self.cell_indices])
+        for name, values in self._build_cell_columns(replaced_names, self.cell_indices).items():
             frame[name] = values
-        weights = 1 / np.bincount(cell_indices)[cell_indices]
-        return GridRows(frame, self._build_weights(weights, cell_indices))
+        weights = 1 / np.bincount(self.cell_indices)[self.cell_indices]
+        return GridRows(frame, self._build_weights(weights, self.cell_indices))
 
 
-def build_product_index(labels: Mapping[str, pd.Index]) -> pd.Index:
-    """Return every combination of `labels`, as a MultiIndex if there are several names."""
+def build_index(labels: Mapping[str, pd.Index]) -> pd.Index:
+    """Return the `labels` of each row of a table, as a MultiIndex if there are several names."""
     if not labels:
         return pd.RangeIndex(1)
-    index = pd.MultiIndex.from_product(list(labels.values()), names=list(labels))
+    index = pd.MultiIndex.from_arrays(list(labels.values()), names=list(labels))
     return index if len(labels) > 1 else index.get_level_values(0)
+
+
+def check_table_size(grid: Grid, column_count: int, column_name: str) -> None:
+    """Raise if an array with `column_count` values for each cell of `grid` is too large."""
+    if grid.cell_count * column_count > MAX_CELLS:
+        raise ValueError(
+            f"The grid of {format_list(grid.axes)} has {grid.cell_count:,} rows × {column_count:,} "
+            f"{column_name}, but the limit is {MAX_CELLS:,} values. {_SIZE_REMEDY}"
+        )
 
 
 def _select_terms(
@@ -249,18 +319,17 @@ def _select_terms(
     return part, np.isin(predictor.coefficient_names, part.coefficient_names)
 
 
-def _unravel_indices(indices: IndexArray, sizes: list[int]) -> list[IndexArray]:
-    """As `np.unravel_index`, which is limited to 64 axes."""
-    codes = []
-    for size in reversed(sizes):
-        indices, remainder = np.divmod(indices, size)
-        codes.append(remainder)
-    return codes[::-1]
-
-
 def _check_row_count(row_count: int, names: list[str]) -> None:
     if row_count > _MAX_GRID_ROWS:
         raise ValueError(
-            f"The grid of {format_list(names)} would have {row_count:,} rows, but the limit is "
-            f"{_MAX_GRID_ROWS:,}. Use fewer columns in by=, or fewer values with at=."
+            f"The grid of {format_list(names)} would have at least {row_count:,} rows, but the "
+            f"limit is {_MAX_GRID_ROWS:,}. {_SIZE_REMEDY}"
+        )
+
+
+def _check_nested_levels(is_valid: BoolArray, names: list[str]) -> None:
+    if not is_valid.any():
+        raise ValueError(
+            f"The levels that at gives {format_list(map(repr, names))} do not occur together: the "
+            "factors are nested in the data. Set only the nested factor, which sets its parents."
         )

@@ -1,4 +1,4 @@
-"""The null hypothesis that some terms of a formula are absent, as columns of the design matrix."""
+"""The null hypothesis that some terms of a formula are absent, as columns of a matrix."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +10,9 @@ import numpy as np
 from jeffreys_t.design import LinearPredictor
 from jeffreys_t.design.formula import Term, format_term
 from jeffreys_t.design.table import is_scalar
+from jeffreys_t.guard.rank import decompose_rank
 from jeffreys_t.numerics.least_squares import compute_r_factor
+from jeffreys_t.stats.term_spaces import TermSpaces
 from jeffreys_t.utils.messages import format_list, suggest_name
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
@@ -20,9 +22,10 @@ _MAX_PERMUTED_DEGREE = 5  # A term of higher degree must be written in the formu
 
 @dataclass(frozen=True, eq=False)
 class TermHypothesis:
-    """The null model has the columns `retained`, and the alternative adds `tested`.
+    """The null model has the columns `retained` of `TermSpaces.X`; the alternative adds `tested`.
 
-    Both lack `omitted`, the columns of the interactions that contain a tested term.
+    Both lack `omitted`, the columns of the terms that contain a tested term. Together, the three
+    are a basis of the design matrix.
     """
 
     label: str
@@ -31,37 +34,36 @@ class TermHypothesis:
     omitted: IndexArray
 
     @classmethod
-    def from_terms(cls, predictor: LinearPredictor, terms: list[Term]) -> Self:
-        roles = np.zeros(len(predictor.coefficient_names), dtype=int)
-        for term, columns in predictor.term_slices.items():
-            if term in terms:
-                roles[columns] = 1
-            elif any(set(term) > set(tested_term) for tested_term in terms):
-                roles[columns] = 2
-        indices = (np.flatnonzero(roles == role) for role in range(3))
-        return cls(" + ".join(map(format_term, terms)), *indices)
+    def from_terms(cls, spaces: TermSpaces, terms: list[Term]) -> Self:
+        parts = spaces.partition_columns(terms)
+        if spaces.has_supplements:
+            order = np.concatenate(parts)
+            basis = order[decompose_rank(spaces.X[:, order], np.arange(len(spaces.X))).columns]
+            parts = [np.intersect1d(part, basis) for part in parts]
+        return cls(" + ".join(map(format_term, terms)), *parts)
 
-    def compute_projections(
-        self, X: FloatArray, sqrt_weights: FloatArray
-    ) -> tuple[FloatArray, FloatArray]:
+    def compute_projections(self, R: FloatArray) -> tuple[FloatArray, FloatArray]:
         """Return the maps from β to orthonormal coordinates of the weighted Xβ in two subspaces.
 
         The first is what `tested` adds to `retained`, and the second what `omitted` adds to both.
+        `R` has the Gram matrix of the weighted `TermSpaces.X`.
         """
-        order = np.concatenate([self.retained, self.tested, self.omitted])
-        R = compute_r_factor(X[:, order], sqrt_weights)[len(self.retained) :, np.argsort(order)]
-        return R[: len(self.tested)], R[len(self.tested) :]
+        basis = np.concatenate([self.retained, self.tested, self.omitted])
+        p = len(basis)
+        order = np.append(basis, np.setdiff1d(np.arange(p), basis))
+        factor = compute_r_factor(R[:, order], np.ones(len(R)))
+        maps = factor[len(self.retained) : p, np.argsort(order)[:p]]
+        return maps[: len(self.tested)], maps[len(self.tested) :]
 
 
-def list_hypotheses(
-    predictor: LinearPredictor, names: str | Iterable[str] | None
-) -> list[TermHypothesis]:
+def list_hypotheses(spaces: TermSpaces, names: str | Iterable[str] | None) -> list[TermHypothesis]:
     """Return a hypothesis for each term if `names` is None, and otherwise a joint one for them."""
+    predictor = spaces.predictor
     terms = [term for term in predictor.terms if term]
     if not terms:
         raise ValueError("The model has no term to test: it has only an intercept.")
     if names is None:
-        return [TermHypothesis.from_terms(predictor, [term]) for term in terms]
+        return [TermHypothesis.from_terms(spaces, [term]) for term in terms]
     listed: list[Any] = [names] if is_scalar(names) else list(names)
     if not listed:
         raise ValueError("terms is an empty list. Name a term, or omit terms to test each one.")
@@ -76,7 +78,7 @@ def list_hypotheses(
                 f"testable terms are {format_list(map(repr, labels), _MAX_LISTED_TERMS)}."
             )
         selected.append(term)
-    return [TermHypothesis.from_terms(predictor, list(dict.fromkeys(selected)))]
+    return [TermHypothesis.from_terms(spaces, list(dict.fromkeys(selected)))]
 
 
 def _list_spellings(predictor: LinearPredictor, term: Term) -> list[str]:

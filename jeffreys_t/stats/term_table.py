@@ -12,6 +12,7 @@ from jeffreys_t.numerics.factor_design import FactorDesign
 from jeffreys_t.numerics.multivariate_t import fit_multivariate_t
 from jeffreys_t.posterior_distribution.conjugate import ConjugateDistribution
 from jeffreys_t.stats.term_hypothesis import TermHypothesis, list_hypotheses
+from jeffreys_t.stats.term_spaces import TermSpaces
 from jeffreys_t.stats.zellner_siow import BayesFactorEstimator
 from jeffreys_t.utils.blas import limit_blas_threads
 from jeffreys_t.utils.progress import show_progress_bar
@@ -29,10 +30,15 @@ def tabulate_terms(
     bayes_factors: bool = True,
 ) -> pd.DataFrame:
     """Implement `Fit.test_terms`."""
-    hypotheses = list_hypotheses(fit.regression.design.encoding, terms)
+    spaces = TermSpaces(fit.regression.design.encoding, fit.observations.X)
+    hypotheses = list_hypotheses(spaces, terms)
     for hypothesis in hypotheses:
         _check_draw_count(fit, hypothesis)
-    R, estimator, rows = _compute_weighted_factor(fit), BayesFactorEstimator(fit), []
+    R, estimator, rows = (
+        _compute_weighted_factor(fit, spaces.X),
+        BayesFactorEstimator(fit, spaces.X),
+        [],
+    )
     with show_progress_bar("Testing terms", len(hypotheses)) as update_progress:
         for hypothesis in hypotheses:
             row: dict[str, float | str] = {"df": len(hypothesis.tested)}
@@ -55,21 +61,23 @@ def _check_draw_count(fit: FittedModel, hypothesis: TermHypothesis) -> None:
         )
 
 
-def _compute_weighted_factor(fit: FittedModel) -> FloatArray:
+def _compute_weighted_factor(fit: FittedModel, X: FloatArray) -> FloatArray:
     """Return R with RᵀR = XᵀWX, where W holds the precisions, which a scale model estimates."""
     observations = fit.observations
     sqrt_weights = observations.sqrt_weights
     if observations.scale_design is not None:
         log_sigma = observations.scale_design @ fit.draws.pooled["log_sigma"].mean(axis=0)
         sqrt_weights = sqrt_weights * np.exp(log_sigma.mean() - log_sigma)
-    return FactorDesign.from_matrix(observations.X).compute_gram_root(sqrt_weights)
+    return FactorDesign.from_matrix(X).compute_gram_root(sqrt_weights)
 
 
 def _compute_contour_probability(
     fit: FittedModel, hypothesis: TermHypothesis, R: FloatArray
 ) -> float:
     """Return 1 minus the probability of the smallest credible region that holds the null value."""
-    projection, q = hypothesis.compute_projections(R, np.ones(len(R)))[0], len(hypothesis.tested)
+    projection, q = hypothesis.compute_projections(R)[0], len(hypothesis.tested)
+    if not q:
+        return np.nan
     if isinstance(fit.distribution, ConjugateDistribution):
         posterior = fit.distribution.closed_form
         statistic = np.square(projection @ posterior.coefficients / posterior.scale).sum() / q

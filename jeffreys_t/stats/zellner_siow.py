@@ -57,6 +57,7 @@ class BayesFactorEstimator:
     """Computes the Bayes factors of one fit, and fits each of its submodels at most once."""
 
     fit: FittedModel
+    X: FloatArray  # The matrix whose columns the hypotheses index.
     _regressions: dict[tuple[int, ...], Regression] = field(default_factory=dict)
     _log_marginals: dict[Regression, tuple[float, float]] = field(default_factory=dict)
 
@@ -65,11 +66,13 @@ class BayesFactorEstimator:
         spec = self.fit.spec
         if note := _explain_unsupported_model(spec):
             return TermBayesFactor(note=note)
+        if not len(hypothesis.tested):
+            return TermBayesFactor(note="the other terms span this one")
         if isinstance(self.fit.distribution, ConjugateDistribution):
             posterior = self.fit.distribution.closed_form
             tested, omitted = (
                 float(np.square(projection @ posterior.coefficients).sum())
-                for projection in hypothesis.compute_projections(R, np.ones(len(R)))
+                for projection in hypothesis.compute_projections(R)
             )
             ssr = posterior.ssr + omitted
             return compute_normal_bayes_factor(hypothesis, spec.observations.n, ssr, tested)
@@ -101,11 +104,11 @@ class BayesFactorEstimator:
     def _build_submodel(self, columns: IndexArray) -> Regression:
         """Return the guarded regression on `columns`, with the fit's prior and `nu_min`."""
         full, key = self.fit.regression, tuple(columns.tolist())
-        if len(columns) == full.observations.p:
+        if key == tuple(range(full.observations.p)):
             return full
         if key not in self._regressions:
-            terms = tuple(full.observations.terms[j] for j in key)
-            X = np.ascontiguousarray(full.observations.X[:, columns])
+            terms = tuple(f"column {j}" for j in key)
+            X = np.ascontiguousarray(self.X[:, columns])
             design = replace(full.design, observations=replace(full.observations, X=X, terms=terms))
             self._regressions[key] = Regression.from_design(
                 design, full.family, full.prior, full.nu_min

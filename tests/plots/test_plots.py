@@ -380,3 +380,55 @@ def test_dates_are_printed_as_dates_and_labels_do_not_overlap(ax):
     boxes = [text.get_window_extent() for text in ax.texts if text.get_visible()]
     assert len(boxes) > 1
     assert not any(first.overlaps(second) for first, second in combinations(boxes, 2))
+
+
+@cache
+def get_nested_fit(formula, **options):
+    """Fit 16 subjects, who are nested in their treatment and in their gender."""
+    scores = load("carData/OBrienKaiserLong").iloc[2:]
+    scores["male"] = (scores.gender == "M").astype(int)
+    return jt.fit(formula, scores, family="normal", **options, **FAST_OPTIONS), scores
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "score ~ hour * treatment + male + (1 | id)",
+        "score ~ hour + (1 | treatment:gender) + (1 | id)",
+        "score ~ C(id) + hour + hour:treatment + hour:gender",
+    ],
+)
+def test_curve_of_a_nested_level_has_its_own_parents(formula, ax):
+    fit, scores = get_nested_fit(formula)
+    fit.plot("hour", ax, at={"id": [12, 4]})
+    assert ax.get_xlabel() == "hour"
+    for subject in (12, 4):
+        rows = scores[scores.id == subject]
+        curve = pd.Series(*reversed(find_artist(ax, f"id = {subject}").get_data()))
+        np.testing.assert_allclose(curve[rows.hour], fit.predict(rows, kind="line")["median"])
+    points = get_points(ax)[:, 1]
+    assert sorted(points[np.isfinite(points)]) == sorted(scores.query("id in [12, 4]").score)
+
+
+def test_nested_levels_are_drawn_only_with_their_parents(ax):
+    fit, scores = get_nested_fit("score ~ gender / C(id)")
+    fit.plot("id", ax, by="gender")
+    for gender, expected in scores.pivot_table("score", "id", "gender").items():
+        np.testing.assert_allclose(find_artist(ax, f"gender = {gender}").get_ydata()[::3], expected)
+    assert sorted(get_points(ax)[:, 1]) == sorted(scores.score)
+    fit, _ = get_nested_fit("score ~ hour * treatment + male + (1 | id)")
+    assert len(fit.plot("hour", Figure().subplots(), by=["treatment", "id"]).lines) == 16
+    with pytest.raises(ValueError, match="do not occur together"):
+        fit.plot("hour", at={"id": 1, "treatment": "A"})
+
+
+def test_number_that_is_a_factor_of_the_scale_stays_a_number(ax):
+    fit, scores = get_nested_fit("score ~ log(hour) * gender", sigma="~ C(hour)")
+    fit.plot("gender", ax)
+    expected = fit.predict({"gender": ["F", "M"], "hour": [scores.hour.mean()] * 2}, kind="line")
+    actual = find_artist(ax, "linear predictor").get_ydata()[::3]
+    np.testing.assert_allclose(actual, expected["median"])
+    assert np.isfinite(get_points(ax)).all()
+    ax = fit.plot("hour", Figure().subplots(), at={"gender": "M"})
+    expected = fit.predict({"gender": "M", "hour": 4}).iloc[0, 1:].tolist()
+    assert get_band_limits(ax, "95% prediction", 4) == pytest.approx(expected)

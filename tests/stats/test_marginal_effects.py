@@ -1,5 +1,6 @@
 """Marginal means, pairwise differences and slopes, against statsmodels and against predictions."""
 
+import tracemalloc
 from itertools import product
 
 import numpy as np
@@ -148,8 +149,9 @@ def test_empty_cell_makes_only_dependent_rows_missing(frame):
     frame = frame.query("not (a == 'q' and dose == 2)")
     fit = fit_normal("y ~ a * C(dose)", frame)
     cell_means = frame.groupby(["a", "dose"]).y.mean().unstack()
-    with pytest.warns(UserWarning, match="NaN for 'q'"):
+    with pytest.warns(UserWarning, match="NaN for 'q'") as records:
         means = fit.compute_marginal_means("a")
+    assert [record.category for record in records] == [UserWarning]
     np.testing.assert_allclose(means["median"], cell_means.mean(axis=1, skipna=False))
     with pytest.warns(UserWarning, match=r"NaN for \('q', 2\)"):
         means = fit.compute_marginal_means("dose", by="a")
@@ -264,3 +266,45 @@ def test_scale_predictor_has_no_effect_under_symmetric_errors(frame):
     assert (fit.compute_slopes("z") == 0).all(axis=None)
     assert (fit.compare_levels("flag") == 0).all(axis=None)
     np.testing.assert_allclose(fit.compute_slopes("dose").iloc[0], fit.contrast("dose"))
+
+
+@pytest.mark.parametrize(
+    ("formula", "sigma"),
+    [
+        ("y ~ a * dose", "~ C(dose)"),
+        ("y ~ a * I(x > 6)", "~ x"),
+        ("y ~ a * I(x > 6)", "~ I(x > 3)"),
+        ("y ~ a + plot", "~ field"),
+        ("y ~ a + field", "~ I(a + plot)"),
+    ],
+)
+def test_scale_formula_does_not_change_the_grid(frame, formula, sigma):
+    frame = frame.assign(
+        plot=frame.dose.map("p{}".format), field=np.where(frame.dose > 1, "u", "v")
+    )
+    fit = jt.fit(formula, frame, sigma=sigma, family="normal", **SAMPLING)
+    values = {"dose": [frame.dose.mean()], "x": [2, 7], "plot": ["p1", "p2", "p4"], "field": "uv"}
+    grid = build_grid(a="pqr", **values)
+    draws = fit.predict_draws(grid, kind="line").values.reshape(-1, 3, len(grid) // 3)
+    expected = np.median(draws.mean(axis=2), axis=0)
+    np.testing.assert_allclose(fit.compute_marginal_means("a")["median"], expected)
+
+
+@pytest.mark.parametrize("method", ["compute_marginal_means", "compare_levels", "compute_slopes"])
+def test_grid_size_is_checked_before_allocation(frame, method):
+    fit = fit_normal("y ~ x + z + w", frame)
+    at = {"x": np.arange(3000), "z": np.arange(3000), "w": [1, 2]}
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="18,000,000 rows, but the limit is 10,000,000"):
+            getattr(fit, method)("x", at=at)
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_grid_size_counts_the_coefficients():
+    rng = np.random.default_rng(3)
+    frame = pd.DataFrame({"g": np.arange(1200) % 600} | {x: rng.normal(size=1200) for x in "xy"})
+    with pytest.raises(ValueError, match="1,200,000 rows × 601 coefficients"):
+        fit_normal("y ~ C(g) + x", frame).compute_marginal_means("g", at={"x": np.arange(2000)})

@@ -3,8 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 import statsmodels.formula.api as smf
-from scipy import integrate, special, stats
+from patsy import dmatrix
+from scipy import integrate, linalg, special, stats
 from statsmodels.stats.anova import anova_lm
 
 import jeffreys_t as jt
@@ -186,3 +188,63 @@ def test_missing_bayes_factor_has_a_reason(frame, formula, options, note):
 def test_invalid_terms_are_explained(frame, formula, terms, message):
     with pytest.raises(ValueError, match=message):
         fit_normal(formula, frame).test_terms(terms)
+
+
+@pytest.mark.parametrize(
+    ("formula", "term", "null", "alternative"),
+    [
+        ("a:x + C(dose):x", "a:x", "C(dose):x", None),
+        ("flag:x + a:x", "a:x", "C(flag):x", None),
+        ("0 + a + C(dose)", "a", "C(dose)", None),
+        ("0 + a + x", "a", "x", None),
+        ("a + a:x + C(dose):x", "a", "C(dose):x", "a + C(dose):x"),
+        ("a:C(dose) + a:side", "a:C(dose)", "a * side", None),
+        ("C(a, Sum) + x + a:x", "C(a, Sum)", "x", "a + x"),
+        ("flag + x + C(flag):x", "flag", "x", "flag + x"),
+        (
+            "I(x > x.median()) + w + C(x > x.median()):w",
+            "w",
+            "I(x > x.median())",
+            "I(x > x.median()) + w",
+        ),
+        ("plot + x + a:x", "plot", "a * x", None),
+        ("a + x + plot:x", "a", "x", "a + x"),
+        ("a * C(dose) * side", ["a", "a:C(dose):side"], "C(dose) * side", None),
+    ],
+)
+def test_term_is_tested_against_the_space_of_the_other_terms(
+    frame, formula, term, null, alternative
+):
+    frame = pd.concat([frame, frame.assign(y=frame.y[::-1].to_numpy())], ignore_index=True)
+    frame = frame.assign(flag=frame.w > 1, side=np.resize(list("llrrrll"), len(frame)))
+    frame["plot"] = frame.a + frame.side
+    null, alternative, full = (
+        fit_least_squares(terms, frame) for terms in (null, alternative or formula, formula)
+    )
+    df = null.df_resid - alternative.df_resid
+    expected = stats.f.sf((null.ssr - alternative.ssr) / df / full.scale, df, full.df_resid)
+    row = fit_normal(f"y ~ {formula}", frame).test_terms(term).iloc[0]
+    assert (row.df, row.contour_probability) == (df, pytest.approx(expected, rel=1e-7))
+
+
+def fit_least_squares(terms, frame):
+    """Regress y on a basis of patsy's matrix, which may have redundant columns."""
+    return sm.OLS(frame.y, linalg.orth(dmatrix(terms, frame))).fit()
+
+
+def test_sampled_bayes_factor_uses_the_whole_space_of_the_other_terms(frame):
+    expected = fit_normal("y ~ x + a:x + C(dose):x", frame).test_terms("a:x").iloc[0]
+    row = jt.fit("y ~ a:x + C(dose):x", frame, nu=1e7, **SAMPLING).test_terms("a:x").iloc[0]
+    assert row.log_bayes_factor == pytest.approx(expected.log_bayes_factor, abs=4 * row.mcse)
+    assert row.contour_probability == pytest.approx(expected.contour_probability, abs=0.05)
+
+
+def test_aliased_interactions_have_no_test_in_either_order():
+    """On these five cells, the three two-way interactions share one degree of freedom."""
+    frame = pd.DataFrame(map(list, ["pux", "pvx", "puy", "qux", "qvy"] * 4), columns=list("abc"))
+    frame["y"] = np.cos(np.arange(20))
+    for formula in ("y ~ a * b * c", "y ~ c * b * a"):
+        table = fit_normal(formula, frame).test_terms().iloc[3:]
+        assert (table.df == 0).all()
+        assert table.contour_probability.isna().all()
+        assert (table.note == "the other terms span this one").all()

@@ -1,0 +1,161 @@
+"""The column space of each term, which depends neither on its spelling nor on the other terms."""
+
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from math import prod
+
+import numpy as np
+import pandas as pd
+
+from jeffreys_t.design import LinearPredictor
+from jeffreys_t.design.blocks import compute_row_products, needs_boolean_factors
+from jeffreys_t.design.formula import Atom, Term
+from jeffreys_t.design.variable import fit_variable
+from jeffreys_t.stats.nesting import combine_codes, find_constant_columns
+from jeffreys_t.utils.typing import FloatArray, IndexArray
+
+
+@dataclass(frozen=True, eq=False)
+class TermSpaces:
+    """A term spans the indicators of the cells of its factors, times its numeric variables.
+
+    The design matrix has what two terms share only once: in a:x + b:x, the columns of b:x lack x.
+    Such a term gets a supplement, which is its whole space.
+    """
+
+    predictor: LinearPredictor
+    design_matrix: FloatArray
+
+    @cached_property
+    def X(self) -> FloatArray:
+        """The design matrix, followed by the supplements."""
+        if not self.has_supplements:
+            return self.design_matrix
+        return np.hstack([self.design_matrix, *map(self._build_space, self._supplement_widths)])
+
+    @property
+    def has_supplements(self) -> bool:
+        return bool(self._supplement_widths)
+
+    def partition_columns(self, tested_terms: list[Term]) -> list[IndexArray]:
+        """Return the columns of `X` for the null model, for `tested_terms`, and for the rest."""
+        atoms, terms = self._implied_atoms, self.predictor.terms
+        containing = {x for x in terms if any(atoms[x] > atoms[term] for term in tested_terms)}
+        # A joint test of a and a:b:c includes a:b, which is in the space of a:b:c.
+        tested = {x for x in containing if any(atoms[x] < atoms[term] for term in tested_terms)}
+        tested.update(tested_terms)
+        retained = set(terms) - containing - tested
+        retained |= {self._margins[term] for term in [(), *retained] if term in self._margins}
+        indices = np.arange(self.X.shape[1])
+        return [
+            np.array([j for x, columns in self._slices if x in part for j in indices[columns]], int)
+            for part in (retained, tested, containing - tested)
+        ]
+
+    @cached_property
+    def _slices(self) -> list[tuple[Term, slice]]:
+        """The columns of `X` for each term, and then for each supplement."""
+        slices, start = list(self.predictor.term_slices.items()), self.design_matrix.shape[1]
+        for term, width in self._supplement_widths.items():
+            slices.append((term, slice(start, start := start + width)))
+        return slices
+
+    @cached_property
+    def _supplement_widths(self) -> dict[Term, int]:
+        """The width of each margin, and of each term that the terms within it do not span."""
+        atoms, variables = self._implied_atoms, self.predictor.variables
+        similar_terms: dict[frozenset[Atom], list[tuple[Term, int]]] = {}
+        for term, columns in self.predictor.term_slices.items():
+            key = frozenset(self._list_numbers(term))
+            similar_terms.setdefault(key, []).append((term, columns.stop - columns.start))
+        widths = {}
+        for term in [*self.predictor.terms, *self._margins.values()]:
+            numbers = self._list_numbers(term)
+            cell_count = int(self._encode_cells(self._list_factors(term)).max()) + 1
+            width = cell_count * prod(variables[atom].width for atom in numbers)
+            similar = similar_terms.get(frozenset(numbers), [])
+            implied = self._find_implied_atoms(term) if term not in atoms else atoms[term]
+            if width > sum(k for x, k in similar if x == term or atoms[x] < implied):
+                widths[term] = width
+        return widths
+
+    @cached_property
+    def _margins(self) -> dict[Term, Term]:
+        """For each term, its factors alone, if the model spans them without having that term.
+
+        A null model retains them, so that it does not depend on the origin of a number. They are
+        sex in subject + x:sex, and the intercept in 0 + a + x.
+        """
+        atoms, variables = self._implied_atoms, self.predictor.variables
+        spanned = [
+            atoms[term]
+            for term in atoms
+            if all(variables[atom].spans_intercept for atom in self._list_numbers(term))
+        ]
+        margins = {}
+        for term in [(), *atoms]:
+            margin = self._list_factors(term)
+            implied = self._find_implied_atoms(margin)
+            if implied not in spanned and any(implied < other for other in spanned):
+                margins[term] = margin
+        return margins
+
+    @cached_property
+    def _implied_atoms(self) -> dict[Term, set[Atom]]:
+        """A term contains another if its set is a strict superset of the other's."""
+        return {term: self._find_implied_atoms(term) for term in self.predictor.terms}
+
+    def _find_implied_atoms(self, term: Term) -> set[Atom]:
+        """Return the variables of `term`, and the discrete ones that are constant in its cells."""
+        if not (discrete := tuple(atom for atom in term if atom in self._codes)):
+            return set(term)
+        atoms = list(self._codes)
+        indices = find_constant_columns(self._code_matrix, self._encode_cells(discrete))
+        return {*term, *(atoms[j] for j in indices)}
+
+    @cached_property
+    def _codes(self) -> dict[Atom, IndexArray]:
+        """The level of each row, for each factor and each number with two values."""
+        codes = {}
+        for atom, variable in self.predictor.variables.items():
+            if atom in self._factors or variable.width == 1:
+                level_codes, levels = pd.factorize(self._evaluate_variable(atom).ravel())
+                if atom in self._factors or len(levels) == 2:
+                    codes[atom] = level_codes
+        return codes
+
+    @cached_property
+    def _code_matrix(self) -> IndexArray:
+        return np.array(list(self._codes.values()))
+
+    def _evaluate_variable(self, atom: Atom) -> np.ndarray:
+        """Return the training values. Unlike `encode_rows`, it accepts I(x - x.mean())."""
+        variable, data = self.predictor.variables[atom], self.predictor.data
+        columns = {x: data[x].reset_index(drop=True) for x in variable.expression.columns.values()}
+        return fit_variable(variable.expression, columns, data.index)[1]
+
+    @cached_property
+    def _factors(self) -> set[Atom]:
+        """The factors, with the Booleans unless their coding as 0 and 1 gives a smaller model."""
+        variables = self.predictor.variables
+        with_booleans = not needs_boolean_factors(self.predictor.terms, variables)
+        return {
+            atom
+            for atom, variable in variables.items()
+            if variable.levels is not None or (variable.is_boolean and with_booleans)
+        }
+
+    def _list_factors(self, term: Term) -> Term:
+        return tuple(atom for atom in term if atom in self._factors)
+
+    def _list_numbers(self, term: Term) -> list[Atom]:
+        return [atom for atom in term if atom not in self._factors]
+
+    def _encode_cells(self, atoms: Term) -> IndexArray:
+        return combine_codes([self._codes[atom] for atom in atoms], len(self.design_matrix))
+
+    def _build_space(self, term: Term) -> FloatArray:
+        cells = self._encode_cells(self._list_factors(term))
+        indicators = (cells[:, None] == np.arange(cells.max() + 1)).astype(float)
+        numbers = map(self._evaluate_variable, self._list_numbers(term))
+        return reduce(compute_row_products, numbers, indicators)
