@@ -7,13 +7,14 @@ from math import inf
 import numpy as np
 
 from jeffreys_t import priors
+from jeffreys_t.design.intercept import has_constant_in_span
 from jeffreys_t.families import Normal
 from jeffreys_t.guard import ProprietyReport, assess_propriety
 from jeffreys_t.guard.groups import assess_scale_priors
 from jeffreys_t.guard.rank import decompose_rank
 from jeffreys_t.models.extraction import NuPriorTails
 from jeffreys_t.models.graph_analysis import OutsideTheoryError
-from jeffreys_t.models.level_scales import assess_level_scales, find_level_tails
+from jeffreys_t.models.level_scales import assess_level_scales, embed_report, find_level_tails
 from jeffreys_t.models.tail_behavior import CoefficientPrior, TailBehavior
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import BoolArray, IndexArray
@@ -39,6 +40,7 @@ def assess_regression(regression: ExtractedRegression) -> ProprietyReport:
     """Decide whether `regression` is proper, or raise an `OutsideTheoryError`."""
     if not all(x.is_proper or x.is_pure_power for x in regression.tau_tails):
         raise OutsideTheoryError("the prior on a τ is neither proper nor a pure power")
+    regression = _remove_constant_scale_design(regression)
     if regression.spec.observations.scale_design is None:
         report = _assess_constant_scale(regression)
     else:
@@ -50,6 +52,16 @@ def assess_regression(regression: ExtractedRegression) -> ProprietyReport:
             f"is improper ({report.reason.splitlines()[0].rstrip('.:')})"
         )
     return report
+
+
+def _remove_constant_scale_design(regression: ExtractedRegression) -> ExtractedRegression:
+    """Replace a scale design of one constant column by a single σ."""
+    spec, W = regression.spec, regression.spec.observations.scale_design
+    if W is None or W.shape[1] > 1 or np.ptp(W) or not W.any():
+        return regression
+    observations = replace(spec.observations, scale_design=None, scale_terms=())
+    tails = regression.scale_tails[0].apply_power_transform(1, W[0, 0])
+    return replace(regression, spec=replace(spec, observations=observations), scale_tails=[tails])
 
 
 def _assess_constant_scale(regression: ExtractedRegression) -> ProprietyReport:
@@ -70,21 +82,49 @@ def _assess_scale_model(regression: ExtractedRegression) -> ProprietyReport:
     )
     if np.all(exponents == inf):  # Lighter than exponential in γ, as a normal prior is.
         return _assess_with_sigma_power(regression, inf)
-    if not exponents.any():
-        spec = _replace_log_sigma_exponent(regression.spec, 0)
-        return _assess_with_sigma_power(replace(regression, spec=spec), None)
     level_tails = find_level_tails(observations.scale_design, regression.scale_tails)
     if level_tails and observations.censored is None and not observations.groups:
         report = _assess_with_sigma_power(regression, inf)
         if report.verdict != "proper":
             return report
         return assess_level_scales(regression.spec, level_tails, regression.flat_mask)
+    if not has_constant_in_span(list(observations.scale_design.T), observations.n):
+        return _assess_with_known_scales(regression)
+    if not exponents.any():
+        spec = _replace_log_sigma_exponent(regression.spec, 0)
+        return _assess_with_sigma_power(replace(regression, spec=spec), None)
     if np.all(exponents >= 0):  # The density of γ is bounded, so the flat prior dominates it.
         flat_tails = [TailBehavior(0, 0)] * len(exponents)
         report = _assess_scale_model(replace(regression, scale_tails=flat_tails))
         if report.verdict != "improper":
             return report
     raise OutsideTheoryError("no conditions are known for these priors on the scales")
+
+
+def _assess_with_known_scales(regression: ExtractedRegression) -> ProprietyReport:
+    """Assess a model whose scales cannot all go to 0 together, which the guard's rules assume.
+
+    The likelihood of the rows with a known scale is bounded, so they leave a proper posterior
+    proper. It is positive near any exact fit, so they do not remove a singularity at σ = 0.
+    """
+    report = _assess_with_sigma_power(regression, inf)
+    if report.verdict == "improper":  # The violation holds for every value of the scales.
+        return report
+    observations = regression.spec.observations
+    assert observations.scale_design is not None
+    mask = observations.scale_design.any(axis=1)
+    # The default prior on the group covariances depends on the scales of all rows.
+    if mask.any() and not mask.all() and len(regression.tau_tails) == len(observations.groups):
+        subset = replace(regression, spec=regression.spec.select_rows(mask))
+        subset = _remove_constant_scale_design(subset)
+        report = assess_regression(subset)
+        has_one_scale = subset.spec.observations.scale_design is None
+        is_singular = has_one_scale and report.nu_threshold > 0 and report.n_exact > 0
+        if report.verdict != "improper" or is_singular:
+            return embed_report(report, mask, "an unknown scale")
+    raise OutsideTheoryError(
+        "the design of log σ does not span the constant, as when some rows have a known scale"
+    )
 
 
 def _assess_with_sigma_power(

@@ -131,13 +131,10 @@ def _assess_graph(graph: ModelGraph) -> ProprietyReport:
     mean = mean_graph.extract_structure(len(likelihood.y))
     scale_factors, W = extract_log_scale(scales, likelihood.sigma)
     scale_tails = [tails[element] for element in scales.elements] or [TailBehavior()]
-    is_constant = W.shape[1] == 0 or (W.shape[1] == 1 and W[0, 0] != 0 and not np.ptp(W))
-    if is_constant and W.size:
-        scale_tails = [scale_tails[0].apply_power_transform(1, W[0, 0])]
     for covariance in mean_graph.covariances:
         _check_reference_scale(scales, covariance, W)
     observations = build_observations(
-        likelihood, mean, scale_factors, None if is_constant else W, scales.labels
+        likelihood, mean, scale_factors, W if W.size else None, scales.labels
     )
     # The guard's conditions for the symmetric family also decide a skewed one.
     spec = RegressionSpec(observations, build_family("t", prior), prior, nu_min)

@@ -83,6 +83,58 @@ def test_small_arm_needs_rows_according_to_its_prior(sigma, min_count):
         assert report.verdict == ("proper" if count == min_count else "improper")
 
 
+@pytest.mark.parametrize("level_count", [1, 2, 3])
+def test_levels_that_share_a_threshold_multiply_their_masses(level_count):
+    """Each level has ν* = (5 − 1 − 1)/2 and, independently of the others, the mass 1/(ν − ν*)."""
+    levels = np.repeat(np.arange(level_count), 7)
+    y = np.tile([3, 3, 3, 3, 3, 1, 8.5], level_count) + levels
+    for shape, expected in (level_count, "improper"), (level_count + 0.5, "proper"):
+        with pm.Model() as model:
+            mu, sigma = pm.Flat("mu", shape=level_count), pm.Exponential("s", 1, shape=level_count)
+            nu = 1.5 + pm.Gamma("excess", shape, 1)
+            pm.StudentT("y", nu, mu=mu[levels], sigma=sigma[levels], observed=y)
+        assert jt.check_model(model).verdict == expected
+
+
+def test_levels_tied_at_different_values_of_one_mean_add_their_masses():
+    with pm.Model() as model:
+        sigma = pm.HalfNormal("sigma", shape=2)[np.repeat([0, 1], 6)]
+        y = [0, 0, 0, 0, 1, 3, 9, 9, 9, 9, 2, 7]
+        pm.StudentT("y", 1 + pm.Gamma("excess", 2, 1), mu=pm.Flat("mu"), sigma=sigma, observed=y)
+    assert jt.check_model(model).verdict == "proper"
+
+
+def check_with_known_scale(y, levels, sigma, has_effects):
+    """Check a model with one row of known scale in each of three levels, before the rows `y`."""
+    with pm.Model() as model:
+        mu = pm.Flat("mu") + pt.zeros(3)
+        if has_effects:
+            mu += pm.HalfCauchy("tau", 1) * pm.Normal("z", shape=3)
+        pm.StudentT("known", 0.6, mu=mu, sigma=[1, 2, 3], observed=[0.3, -1.1, 2.6])
+        pm.StudentT("y", 0.6, mu=mu[levels], sigma=sigma(), observed=y)
+    return jt.check_model(model)
+
+
+@pytest.mark.parametrize("has_effects", [False, True])
+@pytest.mark.parametrize(
+    ("sigma", "exponent"), [(lambda: pt.exp(pm.Flat("s")), 0), (lambda: pm.HalfNormal("s"), 1)]
+)
+def test_rows_with_a_known_scale_neither_add_nor_remove_a_singularity(sigma, exponent, has_effects):
+    for levels in np.arange(9) % 3, np.arange(9) % 2:
+        assert check_with_known_scale(UNTIED[:9], levels, sigma, has_effects).verdict == "proper"
+    report = check_with_known_scale([4] * 7 + [1, 6], np.zeros(9, int), sigma, has_effects)
+    assert (report.verdict, report.nu_threshold) == ("improper", (7 - 1 - exponent) / 2)
+    assert report.exact_positions == tuple(range(3, 10))
+
+
+def test_coefficient_that_only_known_scales_identify_is_not_refused():
+    with pm.Model() as model:
+        mu = pm.Flat("mu", shape=2) + pm.HalfNormal("tau") * pm.Normal("z", shape=2)
+        pm.Normal("known", mu[0], 1, observed=0.4)
+        pm.Normal("y", mu[1], pt.exp(pm.Flat("log_sigma")), observed=UNTIED)
+    assert jt.check_model(model).verdict == "unknown"
+
+
 def test_one_observed_variable_for_each_arm():
     with pm.Model() as model:
         nu = pm.Exponential("nu", 1 / 29) + 0.5
