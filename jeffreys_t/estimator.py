@@ -9,6 +9,8 @@ from scipy import sparse
 
 from jeffreys_t.api import fit as fit_regression
 from jeffreys_t.design.limits import check_size
+from jeffreys_t.design.precision import find_float32_dependence
+from jeffreys_t.numerics.floats import widen_floats
 from jeffreys_t.numerics.least_squares import compute_r_factor
 from jeffreys_t.numerics.multivariate_t import fit_multivariate_t
 from jeffreys_t.posterior_distribution.conjugate import ConjugateDistribution
@@ -29,6 +31,7 @@ except ModuleNotFoundError as error:
 
 _ALIAS_TOLERANCE = 1e-7  # Of a feature's residual norm relative to its norm, as in R's lm.
 _CONSTANT_TOLERANCE = 1e-14
+_DTYPES = [np.float64, np.float32]  # Any other is cast to the first.
 _CENTER_DF = 5  # Of the multivariate t that is fitted to the draws, which may have no mean.
 
 
@@ -108,11 +111,12 @@ class StudentTRegressor(RegressorMixin, BaseEstimator):
         ImproperPosteriorError
             A ValueError, if the posterior is improper, as when the features fit `y` exactly.
         """
-        X, y = validate_data(
-            self, X, y, accept_sparse="csr", dtype=np.float64, y_numeric=True, ensure_min_samples=2
+        features, y = validate_data(
+            self, X, y, accept_sparse="csr", dtype=_DTYPES, y_numeric=True, ensure_min_samples=2
         )
-        X = _convert_to_dense(X)
+        X, float32_mask = _read_features(features, X)
         support = _find_independent_features(X, bool(self.fit_intercept))
+        _remove_float32_aliases(support, X, float32_mask, bool(self.fit_intercept))
         fit = fit_regression(
             self._select_columns(X, support),
             y,
@@ -154,7 +158,7 @@ class StudentTRegressor(RegressorMixin, BaseEstimator):
         weights
             The precision weights of the rows, which are required if `fit` had them.
         """
-        X = _convert_to_dense(self._validate_features(X))
+        X = _read_features(self._validate_features(X), X)[0]
         columns = self._select_columns(X, self.support_)
         weights = None if weights is None else np.asarray(weights)
         table = self.fit_.predict(columns, ci_prob=ci_prob, weights=weights)
@@ -162,7 +166,7 @@ class StudentTRegressor(RegressorMixin, BaseEstimator):
 
     def _validate_features(self, X: Any) -> Any:
         check_is_fitted(self, "fit_")
-        return validate_data(self, X, accept_sparse="csr", dtype=np.float64, reset=False)
+        return validate_data(self, X, accept_sparse="csr", dtype=_DTYPES, reset=False)
 
     def _select_columns(self, X: FloatArray, support: BoolArray) -> pd.DataFrame:
         """Return the features in `support`, named as in the input or else x0, x1, …"""
@@ -170,9 +174,15 @@ class StudentTRegressor(RegressorMixin, BaseEstimator):
         return pd.DataFrame(X[:, support], columns=np.asarray(names)[support])
 
 
-def _convert_to_dense(X: Any) -> FloatArray:
-    check_size(X.shape[0], X.shape[1], "The features are stored densely, so use fewer of them.")
-    return X.toarray() if sparse.issparse(X) else X
+def _read_features(validated: Any, original: Any) -> tuple[FloatArray, BoolArray]:
+    """Return dense features, with the float32 ones as their decimals, and the mask of those."""
+    check_size(*validated.shape, "The features are stored densely, so use fewer of them.")
+    X = (validated.toarray() if sparse.issparse(validated) else validated).astype(np.float64)
+    # Validation casts a frame that also has other dtypes to float64.
+    dtypes = getattr(original, "dtypes", [validated.dtype] * X.shape[1])
+    float32_mask = np.array([str(dtype).lower() == "float32" for dtype in dtypes])
+    X[:, float32_mask] = widen_floats(X[:, float32_mask].astype(np.float32))
+    return X, float32_mask
 
 
 def _find_independent_features(X: FloatArray, has_intercept: bool) -> BoolArray:
@@ -187,6 +197,18 @@ def _find_independent_features(X: FloatArray, has_intercept: bool) -> BoolArray:
         if (norm := np.linalg.norm(residual)) > tolerances[j]:
             support[j], basis[j] = True, residual / norm
     return support
+
+
+def _remove_float32_aliases(
+    support: BoolArray, X: FloatArray, float32_mask: BoolArray, has_intercept: bool
+) -> None:
+    """Clear `support` where earlier columns span a feature but for the rounding of float32."""
+    while float32_mask.any():
+        columns = np.hstack([np.ones((len(X), int(has_intercept))), X[:, support]])
+        mask = [False] * has_intercept + float32_mask[support].tolist()
+        if not (indices := find_float32_dependence(columns, mask)):
+            return
+        support[np.flatnonzero(support)[indices[-1] - has_intercept]] = False
 
 
 def _estimate_coefficients(fit: Fit) -> FloatArray:

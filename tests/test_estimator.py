@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from scipy import sparse
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LinearRegression
 from sklearn.pipeline import make_pipeline
@@ -93,3 +94,19 @@ def test_package_imports_without_scikit_learn():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "jeffreys_t[sklearn]" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("container", ["array", "sparse", "mixed frame"])
+def test_float32_total_is_aliased(container):
+    rng = np.random.default_rng(4)
+    parts = rng.uniform(300, 340, (60, 3)).round(2)
+    narrow, other = parts.astype("float32"), rng.integers(0, 9, 60)
+    y = parts @ [1, -2, 3] + other + rng.normal(size=60)
+    X = np.column_stack([narrow, narrow.sum(axis=1), other.astype("float32")])
+    if container != "array":
+        X = sparse.csr_array(X) if container == "sparse" else pd.DataFrame(X).astype({4: int})
+    estimator = jt.StudentTRegressor(family="normal").fit(X, y)
+    expected = sm.OLS(y, sm.add_constant(np.column_stack([parts, other]))).fit()
+    assert estimator.coef_ == pytest.approx(np.insert(expected.params[1:], 3, 0), rel=1e-9)
+    intervals = expected.get_prediction().conf_int(obs=True)
+    assert estimator.predict_interval(X) == pytest.approx(intervals, rel=1e-9)

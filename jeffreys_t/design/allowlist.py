@@ -1,6 +1,7 @@
-"""The allowlist of functions for formulas, and of syntax for saved formulas."""
+"""The allowlist of functions for formulas, and of the syntax and the values of saved formulas."""
 
 import ast
+import re
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ ALLOWLIST: dict[str, Any] = {
 MODULES = {"np": np, "pd": pd}
 BASES = tuple(ALLOWLIST[name] for name in ("poly", "bs", "cr", "cc"))
 
-# None of these reads a file, or looks up a method by a name given as text, as `apply` does.
+# None of these takes a path, or looks up a method by a name given as text, as `apply` does.
 _ALLOWED_ATTRIBUTES = """
     abs round clip astype isin between where mask map replace pow values to_numpy
     mean median std var sum min max quantile rank cumsum cat codes
@@ -54,6 +55,8 @@ _ALLOWED_NODES = (
     *(ast.BinOp, ast.operator, ast.UnaryOp, ast.unaryop, ast.Compare, ast.cmpop),
     *(ast.List, ast.Tuple, ast.Dict, ast.Subscript, ast.Slice),
 )
+# The end of a dtype name whose zone is not an IANA name, as in "datetime64[ns, dateutil//a/file]".
+_ZONE_PATH = re.compile(r"dateutil/(?![\w+-]+(/[\w+-]+)*\](\[pyarrow\])?\Z)")
 
 
 def check_allowed_syntax(source: str, label: str) -> None:
@@ -70,3 +73,30 @@ def check_allowed_syntax(source: str, label: str) -> None:
             "loading a file never runs code from it. Compute the term as a column, or in a "
             "user-defined function that you pass to jt.load(path, context={...})."
         )
+
+
+def reject_zone_paths[Value](value: Value) -> Value:
+    """Return `value`, or raise if it holds a dtype name whose time zone is a path.
+
+    pandas opens that path wherever it reads text as a dtype: in `astype`, and also in operators,
+    as in `flag ** text`. A term can compute the text, so every intermediate value is checked.
+    """
+    items: Any = ()
+    if isinstance(value, str):
+        if "[" in value and _ZONE_PATH.search(value):
+            raise ValueError(
+                f"The dtype {value!r:.100} names its time zone by a path, which may not be opened. "
+                'Use an IANA name, such as "Europe/Paris".'
+            )
+    elif isinstance(value, dict):
+        items = value.items()
+    elif isinstance(value, list | tuple | set | frozenset):
+        items = value
+    elif isinstance(dtype := getattr(value, "dtype", None), pd.CategoricalDtype):
+        items = dtype.categories
+    elif getattr(dtype, "kind", None) in ("O", "U", "T"):
+        array: Any = value
+        items = np.ravel(array).tolist() if isinstance(dtype, np.dtype) else array.unique()
+    for item in items:
+        reject_zone_paths(item)
+    return value

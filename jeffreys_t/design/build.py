@@ -8,13 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from jeffreys_t.design.allowlist import ALLOWLIST
 from jeffreys_t.design.column_types import (
     as_numbers,
     find_missing_rows,
     is_numeric,
     normalize_column,
 )
-from jeffreys_t.design.expression import Expression, bind_expression, bind_terms, resolve_name
+from jeffreys_t.design.expression import (
+    AllowlistedName,
+    Expression,
+    bind_expression,
+    bind_terms,
+    find_binding,
+    resolve_name,
+)
 from jeffreys_t.design.formula import (
     Atom,
     GroupFormula,
@@ -29,7 +37,11 @@ from jeffreys_t.design.intercept import has_constant_in_span
 from jeffreys_t.design.limits import check_size
 from jeffreys_t.design.linear_predictor import LinearPredictor, fit_linear_predictor
 from jeffreys_t.design.model_frame import Design
-from jeffreys_t.design.precision import check_float32_collinearity, convert_float32_column
+from jeffreys_t.design.precision import (
+    check_float32_collinearity,
+    convert_float32_column,
+    find_float32_dependence,
+)
 from jeffreys_t.design.row_arguments import read_row_argument, validate_row_argument
 from jeffreys_t.design.table import Columns, Table, find_index, read_frame, read_matrix
 from jeffreys_t.design.variable import evaluate_response
@@ -128,9 +140,10 @@ def build_design(
         )
     y = evaluate_response(response, columns, index)
     if formula is None:
-        terms = _build_array_terms(
-            terms, {name: columns[name] for name in predictor_names}, index, intercept
-        )
+        predictors = {name: columns[name] for name in predictor_names}
+        _require_numbers(predictors, index)
+        if intercept and not _spans_constant(predictors, float32_names, len(index)):
+            terms = [(), *terms]
     if not terms:
         cause = " besides group terms" if group_formulas else ""
         raise ValueError(f"The model has no terms{cause}. Keep the intercept, or add a predictor.")
@@ -169,6 +182,20 @@ def build_design(
         scale_encoding=scale_predictor,
         group_encodings=group_predictors,
     )
+
+
+def encode_scale_formula(design: Design, sigma: str) -> tuple[FloatArray, tuple[str, ...]]:
+    """Return the matrix and the column names that `sigma` gives on the data of `design`."""
+    columns = design.list_columns()
+    variables = [x for encoding in design.encodings for x in encoding.variables.values()]
+    objects = {name: AllowlistedName(name) for name in ALLOWLIST}
+    objects |= dict(binding for x in variables for binding in x.expression.objects.values())
+    terms = _parse_scale_terms(normalize_scale_formula(sigma), [*columns], ())
+    expressions = bind_terms(terms, columns, partial(find_binding, objects))
+    predictor, W = fit_linear_predictor(
+        terms, expressions, columns, design.observations.index, allow_boolean_factors=True
+    )
+    return W, predictor.coefficient_names
 
 
 def _list_columns(expressions: Mapping[Atom, Expression]) -> list[str]:
@@ -293,12 +320,18 @@ def _select_complete_cases(
     )
 
 
-def _build_array_terms(
-    terms: list[Term], columns: Columns, index: pd.Index, intercept: bool
-) -> list[Term]:
-    """Require numeric `columns`, and add the intercept to `terms` unless they span it."""
+def _require_numbers(columns: Columns, index: pd.Index) -> None:
     for name, column in columns.items():
         if not is_numeric(column):
             as_numbers(column, f"column {name!r}", index, " For a factor, use a formula.")
+
+
+def _spans_constant(columns: Columns, float32_names: Collection[str], row_count: int) -> bool:
+    """Return whether `columns` span the constant, to within the precision of their input."""
     numbers = [column.to_numpy() for column in columns.values()]
-    return [(), *terms] if intercept and not has_constant_in_span(numbers, len(index)) else terms
+    if has_constant_in_span(numbers, row_count):
+        return True
+    if not any(float32_mask := [name in float32_names for name in columns]):
+        return False
+    X = np.column_stack([*numbers, np.ones(row_count)])
+    return len(numbers) in find_float32_dependence(X, [*float32_mask, False])

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from formulaic import FactorValues
 
-from jeffreys_t.design.allowlist import ALLOWLIST, BASES, MODULES, FactorSpec
+from jeffreys_t.design.allowlist import ALLOWLIST, BASES, MODULES, FactorSpec, reject_zone_paths
 from jeffreys_t.design.formula import Atom, Term, escape_names, unescape_names
 from jeffreys_t.design.limits import check_size
 from jeffreys_t.design.precision import convert_float32_constant
@@ -26,6 +26,7 @@ from jeffreys_t.utils.messages import suggest_name
 type States = dict[int, dict[str, Any]]  # The state of each stateful transform, by call order.
 
 _CONSTANTS = (bool, int, float, str, list, tuple, dict, set, range, np.ndarray)
+_TEXT_SOURCES = (ast.Name, ast.Constant, ast.BinOp, ast.Call, ast.Subscript)
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Expression:
         if self.atom.is_column:
             return columns[self.atom.label]
         calls = count()
-        scope: dict[str, Any] = {"_cast_booleans": _cast_booleans}
+        scope: dict[str, Any] = {"_cast_booleans": _cast_booleans, "_check": reject_zone_paths}
         for key, (_, value) in self.objects.items():
             value = ALLOWLIST[value.key] if isinstance(value, AllowlistedName) else value
             if getattr(value, "__is_stateful_transform__", False):
@@ -86,7 +87,21 @@ class Expression:
 
 @lru_cache(maxsize=1024)
 def _compile_source(source: str) -> CodeType:
-    return compile(source, "<formula>", "eval")
+    tree = _CheckInserter().visit(ast.parse(source, mode="eval"))
+    return compile(ast.fix_missing_locations(tree), "<formula>", "eval")
+
+
+class _CheckInserter(ast.NodeTransformer):
+    """Wraps each node that can supply or compute text in a call of `_check`."""
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        if isinstance(node, ast.JoinedStr):  # Its parts must stay literals. It cannot be saved.
+            return node
+        self.generic_visit(node)
+        is_assigned = isinstance(getattr(node, "ctx", None), ast.Store)
+        if is_assigned or not isinstance(node, _TEXT_SOURCES):
+            return node
+        return ast.Call(ast.Name("_check"), [node], [])
 
 
 def _cast_booleans(value: Any) -> Any:
@@ -205,6 +220,12 @@ class _Binder(ast.NodeTransformer):
             )
         names = list(dict.fromkeys(self.names.values()))
         raise ValueError(describe_missing_column(".".join(parts[: len(parts) - is_called]), names))
+
+
+def find_binding(objects: Mapping[str, Any], parts: list[str], is_called: bool) -> Binding | None:
+    """Bind the longest prefix of the dotted name `parts` that is in `objects`."""
+    prefixes = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+    return next((Binding(name, objects[name]) for name in prefixes if name in objects), None)
 
 
 def resolve_name(context: Mapping[str, Any], parts: list[str], is_called: bool) -> Binding | None:

@@ -57,6 +57,22 @@ class Design:
         """The training columns that the terms read."""
         return self.encoding.data
 
+    @property
+    def encodings(self) -> list[LinearPredictor]:
+        """The encodings of the location, of any scale formula, and of each group term."""
+        groups = (group.encoding for group in self.group_encodings)
+        return [*filter(None, [self.encoding, self.scale_encoding, *groups])]
+
+    def list_columns(self) -> Columns:
+        """Return the training columns of every term and grouping factor, indexed by position."""
+        level_indices = {term.factor: term.level_indices for term in self.observations.groups}
+        frames = [
+            group.level_values.infer_objects().iloc[level_indices[group.factor]]
+            for group in self.group_encodings
+        ]
+        frames += [encoding.data for encoding in self.encodings]
+        return {name: x.reset_index(drop=True) for frame in frames for name, x in frame.items()}
+
     def encode(
         self,
         new: Any,

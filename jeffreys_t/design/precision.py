@@ -1,7 +1,6 @@
 """Columns stored as float32 or float16: their decimal values, and dependence hidden by rounding."""
 
-from collections.abc import Collection, Sequence
-from itertools import compress
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,23 +48,32 @@ def convert_float32_constant(value: Any) -> Any:
 def check_float32_collinearity(
     X: FloatArray, terms: Sequence[str], float32_names: Collection[str]
 ) -> None:
-    """Raise if columns of X are collinear but for the rounding of those in `float32_names`.
+    """Raise if columns of X are collinear but for the rounding of those in `float32_names`."""
+    if indices := find_float32_dependence(X, [name in float32_names for name in terms]):
+        *others, last = (terms[j] for j in indices)
+        raise ValueError(
+            f"{last} is collinear with {format_list(others)}, to within the rounding error of "
+            f"float32, so their coefficients are not identified. Remove {last} from the model."
+        )
+
+
+def find_float32_dependence(X: FloatArray, float32_mask: Iterable[bool]) -> list[int]:
+    """Return the indices of the first columns that are dependent but for float32 rounding, if any.
 
     A sum computed in float32 differs from the sum of the decimals in the seventh digit, so the
     guard would find full rank, and the coefficients would be estimated from rounding error.
     """
-    is_rounded = np.array(
-        [name in float32_names and not _is_integral(X[:, j]) for j, name in enumerate(terms)]
-    )
-    if not is_rounded.any() or len(X) <= len(terms):
-        return
+    pairs = zip(float32_mask, X.T, strict=True)
+    is_rounded = np.array([is_float32 and not _is_integral(x) for is_float32, x in pairs])
+    if not is_rounded.any() or len(X) <= X.shape[1]:
+        return []
     scales = np.maximum(X.max(axis=0), -X.min(axis=0)).clip(min=np.finfo(float).tiny)
-    R = np.empty((0, len(terms)))
+    R = np.empty((0, X.shape[1]))
     for start in range(0, len(X), _QR_CHUNK_ROWS):
         R = update_r_factor(R, X[start : start + _QR_CHUNK_ROWS] / scales)
     norms, residual_norms = np.linalg.norm(R, axis=0), np.abs(R.diagonal())
     if (residual_norms <= _EXACT_TOLERANCE * norms).any():
-        return
+        return []
     # Column j holds the combination that leaves the residual of column j on those before it.
     combinations = solve_triangular(R, np.diag(R.diagonal()))
     rounding_norms = _CANDIDATE_TOLERANCE * (norms * is_rounded) @ np.abs(combinations)
@@ -78,11 +86,8 @@ def check_float32_collinearity(
         varies = np.ptp(contributions, axis=0).max() > _MIN_VARIATION_RATIO * typical_bound
         if varies and (np.abs(X @ coefficients) <= row_bounds + typical_bound).all():
             is_involved = np.abs(combinations[:j, j]) > _MIN_VARIATION_RATIO * typical_bound
-            others = format_list(compress(terms, is_involved))
-            raise ValueError(
-                f"{terms[j]} is collinear with {others}, to within the rounding error of float32, "
-                f"so their coefficients are not identified. Remove {terms[j]} from the model."
-            )
+            return [*np.flatnonzero(is_involved).tolist(), j]
+    return []
 
 
 def _is_integral(values: np.ndarray) -> bool:

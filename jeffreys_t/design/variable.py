@@ -83,6 +83,10 @@ class Variable:
         return self.expression.atom.label
 
     @property
+    def is_categorical(self) -> bool:
+        return self.levels is not None or self.is_boolean
+
+    @property
     def width(self) -> int:
         return len(self.suffixes if self.levels is None else self.levels)
 

@@ -14,6 +14,8 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pandas as pd
 
+from jeffreys_t.design.allowlist import reject_zone_paths
+
 _STORAGE_DTYPES = {
     "b": np.int8,
     "f": np.float64,
@@ -169,7 +171,7 @@ class ValueCodec:
                 with suppress(
                     TypeError, ImportError, NotImplementedError
                 ):  # Fall back to the object dtype.
-                    distinct = distinct.astype(dtype)
+                    distinct = distinct.astype(reject_zone_paths(dtype))
                 return distinct.take(deserialize_value(codes))
             case [str(tag), *items] if tag in _COLLECTIONS:
                 return _COLLECTIONS[tag](map(deserialize_value, items))

@@ -18,7 +18,7 @@ import pandas as pd
 import xarray as xr
 
 from jeffreys_t.design.allowlist import ALLOWLIST, check_allowed_syntax
-from jeffreys_t.design.expression import AllowlistedName, Binding, bind_terms
+from jeffreys_t.design.expression import AllowlistedName, bind_terms, find_binding
 from jeffreys_t.design.formula import Atom, is_transformed, parse_response
 from jeffreys_t.design.group_predictor import GroupPredictor
 from jeffreys_t.design.linear_predictor import LinearPredictor, fit_linear_predictor
@@ -223,7 +223,7 @@ def _deserialize_linear_predictor(
         for term in record["terms"]
     ]
     expressions = bind_terms(
-        terms, columns, partial(_find_binding, _resolve_stored_names(record["names"], codec))
+        terms, columns, partial(find_binding, _resolve_stored_names(record["names"], codec))
     )
     for atom, expression in expressions.items():
         check_allowed_syntax(expression.source, atom.label)
@@ -257,12 +257,6 @@ def _resolve_stored_names(names: Mapping[str, Any], codec: ValueCodec) -> dict[s
 def _is_namespace(name: str, value: Any) -> bool:
     """Return whether `value` is a module or `__builtins__`, as `context=globals()` passes."""
     return name.startswith("__") or isinstance(value, ModuleType)
-
-
-def _find_binding(objects: Mapping[str, Any], parts: list[str], is_called: bool) -> Binding | None:
-    """Bind the longest prefix of the dotted name `parts` that is in `objects`."""
-    prefixes = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
-    return next((Binding(name, objects[name]) for name in prefixes if name in objects), None)
 
 
 def _check_unchanged(rebuilt: np.ndarray, X: np.ndarray, names: tuple[str, ...]) -> None:

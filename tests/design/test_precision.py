@@ -119,3 +119,12 @@ def test_ill_conditioned_float32_columns_are_accepted():
     assert build_design("y ~ year + square + b + latitude", data).observations.p == 5
     a[3] = b[3] = 1e8  # A fill value in both columns.
     assert build_design("y ~ a + b", data).observations.p == 3
+
+
+@pytest.mark.parametrize("column_count", [2, 5, 30])
+def test_float32_proportions_get_no_intercept(column_count):
+    rng = np.random.default_rng(column_count)
+    amounts, y = rng.gamma(2, size=(90, column_count)).astype("float32"), rng.normal(size=90)
+    proportions = amounts / amounts.sum(axis=1, keepdims=True)
+    assert build_design(proportions, y).observations.p == column_count
+    assert build_design(proportions[:, 1:], y).observations.terms[0] == "Intercept"

@@ -181,6 +181,49 @@ def test_edited_term_is_rejected_before_evaluation(frame, tmp_path, code, names,
     assert not list(tmp_path.iterdir())
 
 
+@pytest.fixture
+def zone_dtype(tmp_path, monkeypatch):
+    """A dtype name whose zone is a temporary file. The test fails if that file is opened."""
+    (path := tmp_path / "zone").touch()
+    monkeypatch.setattr("dateutil.tz.tz.open", lambda *_: pytest.fail("opened"), raising=False)
+    return f"datetime64[ns, dateutil/{path}]"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "I(x.astype(HEAD TAIL))",
+        "I(x.astype(dtype={None: HEAD + TAIL}))",
+        "I(x.astype(np.array([HEAD, TAIL], 'O').sum()))",
+        "I((x > 1) ** (HEAD + TAIL))",
+        "I((g.str[:0] + HEAD + TAIL).map(x.astype))",
+    ],
+)
+def test_edited_term_cannot_open_a_zone_file(frame, zone_dtype, code):
+    dataset = serialize_design(build_design("y ~ I(np.array(x)) + g", frame))
+    record = json.loads(dataset.attrs["design"])
+    code = code.replace("HEAD", repr(zone_dtype[:18])).replace("TAIL", repr(zone_dtype[18:]))
+    record["terms"][1][0][0] = code
+    with pytest.raises(ValueError, match="time zone by a path"):
+        deserialize_design(dataset.assign_attrs(design=json.dumps(record)))
+
+
+def test_edited_column_dtype_cannot_open_a_zone_file(frame, zone_dtype):
+    dataset = serialize_design(build_design("y ~ g", frame))
+    record = json.loads(dataset.attrs["design"])
+    record["predictors"]["g"][2] = zone_dtype
+    with pytest.raises(ValueError, match="time zone by a path"):
+        deserialize_design(dataset.assign_attrs(design=json.dumps(record)))
+
+
+@pytest.mark.parametrize("zone", ["UTC", "Asia/Tokyo", "dateutil/Etc/GMT+3"])
+def test_casts_with_a_named_zone_round_trip(frame, reload, zone):
+    frame = frame.assign(t=TIMES, g=["python-dateutil/dateutil", "[b]", "c"] * 4)
+    formula = f"y ~ I(t.astype('datetime64[ns, {zone}]').dt.hour) + C(g.astype('category'))"
+    design = build_design(formula, frame)
+    assert_same_design(reload(design), design, frame)
+
+
 def test_version_1_still_opens():
     """The record is a literal of the released format: never change it."""
     record = {
