@@ -176,10 +176,11 @@ class StudentTRegressor(RegressorMixin, BaseEstimator):
 
 def _read_features(validated: Any, original: Any) -> tuple[FloatArray, BoolArray]:
     """Return dense features, with the float32 ones as their decimals, and the mask of those."""
-    check_size(*validated.shape, "The features are stored densely, so use fewer of them.")
+    row_count, column_count = validated.shape
+    check_size(row_count, column_count, "The features are stored densely, so use fewer of them.")
     X = (validated.toarray() if sparse.issparse(validated) else validated).astype(np.float64)
     # Validation casts a frame that also has other dtypes to float64.
-    dtypes = getattr(original, "dtypes", [validated.dtype] * X.shape[1])
+    dtypes = getattr(original, "dtypes", [validated.dtype] * column_count)
     float32_mask = np.array([str(dtype).lower() == "float32" for dtype in dtypes])
     X[:, float32_mask] = widen_floats(X[:, float32_mask].astype(np.float32))
     return X, float32_mask

@@ -87,7 +87,8 @@ class Expression:
 
 @lru_cache(maxsize=1024)
 def _compile_source(source: str) -> CodeType:
-    tree = _CheckInserter().visit(ast.parse(source, mode="eval"))
+    tree = ast.parse(source, mode="eval")
+    _CheckInserter().visit(tree)
     return compile(ast.fix_missing_locations(tree), "<formula>", "eval")
 
 

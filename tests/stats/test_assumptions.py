@@ -6,9 +6,10 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import signal, stats
 
 import jeffreys_t as jt
+from jeffreys_t.utils.messages import format_rows
 from tests.datasets import load
 from tests.example_fits import FAST_OPTIONS, FIT_OPTIONS, get_example_fit
 
@@ -143,7 +144,7 @@ def test_group_effects_explain_clustered_rows():
     rng = np.random.default_rng(3)
     intercepts, slopes = rng.normal(0, [[3], [1]], (2, 40))[:, data.subject]
     data["y"] = intercepts + slopes * data.time + rng.normal(size=320)
-    assert "(1 | g)" in get_remedy(jt.fit("y ~ time", data, **NORMAL), "independence")
+    assert get_remedy(jt.fit("y ~ time", data, **NORMAL), "independence").endswith("too narrow.")
     fit = jt.fit("y ~ time + (1 | subject)", data, **NORMAL)
     assert "(1 + time | subject)" in get_remedy(fit, "independence")
     assert not list_violations(jt.fit("y ~ time + (1 + time | subject)", data, **NORMAL))
@@ -178,9 +179,98 @@ def test_scale_remedy_replaces_a_prior_that_it_cannot_take():
     assert not list_violations(jt.fit(X, data.y, **parse_options(remedy), **NORMAL))
 
 
-def test_scale_remedy_mentions_levels_that_are_too_small():
+@pytest.mark.parametrize("cause", ["one row", "ties", "nested factor"])
+def test_advised_scale_formula_is_one_that_fit_accepts(cause):
+    data = simulate_frame(240).assign(unit=lambda d: d.g + (d.index % 4).astype(str))
+    data["y"] = data.error * np.exp(0.5 * data.x + 1.2 * (data.g == "a"))
+    formula, options = "y ~ x + g", NORMAL
+    if cause == "one row":
+        data.loc[0, "g"] = "rare"
+    elif cause == "ties":
+        data.loc[data.index[data.g == "b"][:60], "y"] = 0
+        options = FAST_OPTIONS
+    else:
+        data["y"] *= np.where(data.unit == "b1", 12, 1)
+        formula += " + (1 | unit)"
+    refused = "~ x + g + C(unit)" if cause == "nested factor" else "~ x + g"
+    family = options.get("family", "t")
+    assert jt.check_propriety(formula, data, sigma=refused, family=family).verdict == "improper"
+    sigma = parse_options(get_remedy(jt.fit(formula, data, **options), "constant_scale"))["sigma"]
+    assert jt.check_propriety(formula, data, sigma=sigma, family=family).verdict != "improper"
+
+
+def test_scale_violation_without_a_remedy_is_only_described():
     data = simulate_frame(200).assign(y=lambda d: d.error * np.where(d.g == "a", 4, 1))
     data.loc[0, "g"] = "rare"
-    assert "First merge the levels of g" in get_remedy(
-        jt.fit("y ~ g", data, **NORMAL), "constant_scale"
-    )
+    remedy = get_remedy(jt.fit("y ~ g", data, **NORMAL), "constant_scale")
+    assert re.fullmatch(r"The error scale varies by a factor of [\d.]+\.", remedy)
+
+
+def test_scale_remedy_takes_no_logarithm_of_a_factor():
+    data = simulate_frame(400).assign(site=np.arange(400) % 10 + 1)
+    data["y"] = data.error * data.site**0.8
+    remedy = get_remedy(jt.fit("y ~ C(site)", data, **NORMAL), "constant_scale")
+    assert parse_options(remedy) == {"sigma": "~ C(site)"}
+
+
+def test_skew_t_is_not_advised_where_ties_make_it_improper():
+    y = np.append(np.zeros(150), np.random.default_rng(5).exponential(size=50).round(3) + 2)
+    assert jt.check_propriety("y ~ 1", {"y": y}, family="skew_t").verdict == "improper"
+    remedy = get_remedy(jt.fit("y ~ 1", {"y": y}, **NORMAL), "symmetry")
+    assert remedy == "The errors are skewed to the right."
+
+
+def simulate_panel(unit_count, period_count, coefficient):
+    """Return rows sorted by unit, whose errors are autoregressive with `coefficient`."""
+    rng = np.random.default_rng(6)
+    errors = signal.lfilter([1], [1, -coefficient], rng.normal(size=(unit_count, period_count)))
+    unit, period = np.indices(errors.shape).reshape(2, -1)
+    data = pd.DataFrame({"unit": unit, "period": period, "x": rng.normal(size=errors.size)})
+    return data.assign(y=data.x + 2 * rng.normal(size=unit_count)[unit] + errors.ravel())
+
+
+@pytest.mark.parametrize(
+    ("formula", "unit_count"),
+    [
+        ("y ~ x + C(period) + (1 | unit)", 12),
+        ("y ~ x + period + C(unit)", 12),
+        ("y ~ x + period + C(unit)", 250),
+    ],
+)
+def test_correlation_within_levels_is_found_in_any_row_order(formula, unit_count):
+    data = simulate_panel(unit_count, 30, 0.7)
+    fit = jt.fit(formula, data, **NORMAL)
+    residuals = fit.residuals.to_numpy().reshape(unit_count, -1)
+    expected = stats.spearmanr(residuals[:, 1:].ravel(), residuals[:, :-1].ravel()).statistic
+    for rows in data, data.sort_values("period"), data.sort_values("y"):
+        row = jt.fit(formula, rows, **NORMAL).check_assumptions().loc["independence"]
+        assert row["statistic"] == pytest.approx(expected, abs=0.05)
+        assert row["remedy"].endswith("too narrow."), "No term removes autoregressive errors."
+
+
+def test_independent_panel_sorted_by_the_response_has_no_violation():
+    data = simulate_panel(12, 30, 0).sort_values(["unit", "y"])
+    assert not list_violations(jt.fit("y ~ x + period + C(unit)", data, **NORMAL))
+
+
+@pytest.mark.parametrize("keys", [["event"], ["g", "event"], ["event", "y"]])
+def test_rows_sorted_by_censoring_are_not_tested(keys):
+    data = simulate_frame(300).assign(event=lambda d: d.error < 0.3 * d.z)
+    data["y"] = np.minimum(data.error, 0.3 * data.z)
+    fit = jt.fit("y ~ x + g", data.sort_values(keys), event="event", **NORMAL)
+    assert not list_violations(fit)
+
+
+def test_spline_is_not_advised_twice():
+    data = simulate_frame(300).assign(t=np.arange(300), y=lambda d: 2 * np.sin(d.t / 6) + d.error)
+    remedy = get_remedy(jt.fit("y ~ bs(t, df=5)", data, **NORMAL), "independence")
+    assert remedy.endswith("too narrow.")
+
+
+def test_leverage_warning_names_the_rows_that_outliers_flags():
+    data = simulate_frame(6000).assign(y=lambda d: d.x + d.error)
+    data.loc[::150, "x"] += 300
+    fit = jt.fit("y ~ x + z", data, **NORMAL)
+    mask = fit.outliers()["bad_leverage"].to_numpy()
+    assert mask[::150].all()
+    assert f": {format_rows(data.index, mask)}." in get_remedy(fit, "leverage")

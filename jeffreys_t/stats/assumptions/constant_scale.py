@@ -3,18 +3,22 @@
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-from jeffreys_t.design.formula import Term
+from jeffreys_t import priors
+from jeffreys_t.design.build import encode_scale_formula
 from jeffreys_t.fitted_model import FittedModel
+from jeffreys_t.stats.assumptions.advised_model import AdvisedModel
 from jeffreys_t.stats.assumptions.sample import (
     CheckResult,
     ResidualSample,
     build_basis,
     compute_score_p_value,
+    quote_atom,
 )
 from jeffreys_t.utils.messages import quote_name
 from jeffreys_t.utils.typing import FloatArray
@@ -25,7 +29,7 @@ _MIN_LOG_ARGUMENT = 0.05  # Relative to the median absolute residual.
 # A further term is suggested if its p-value is below, and its share of the variance above, these.
 _SELECTION_LEVEL, _MIN_VARIANCE_FRACTION = 0.01, 0.002
 _MAX_SUGGESTED_TERMS = 8
-_MIN_LEVEL_SIZE = 3  # Fewer rows cannot identify the location and the scale of a level.
+_MAX_ATTEMPTS = 3  # To find a formula that the guard accepts.
 
 
 class _Candidate(NamedTuple):
@@ -35,7 +39,9 @@ class _Candidate(NamedTuple):
     columns: FloatArray
 
 
-def check_constant_scale(fit: FittedModel, sample: ResidualSample, level: float) -> CheckResult:
+def check_constant_scale(
+    fit: FittedModel, sample: ResidualSample, level: float, advised: AdvisedModel
+) -> CheckResult:
     """Test at `level` whether the size of the residuals depends on a term or on the fitted value.
 
     The scores are absolute normal scores, as in the Fligner-Killeen test. The statistic is the
@@ -63,8 +69,17 @@ def check_constant_scale(fit: FittedModel, sample: ResidualSample, level: float)
     if not is_violated.any():
         return CheckResult(ratio)
     candidates += _iter_log_terms(fit, sample)
-    selected = _select_terms(candidates, fitted_basis, scores)
-    return CheckResult(ratio, _format_remedy(fit, selected, ratio) if selected else "")
+    qualifier = "" if W is None else " beyond sigma="
+    description = f"The error scale varies by a factor of {ratio:.2g}{qualifier}."
+    for _ in range(_MAX_ATTEMPTS):
+        if not (selected := _select_terms(candidates, fitted_basis, scores)):
+            break
+        if arguments := _try_scale_terms(fit, selected, advised):
+            return CheckResult(ratio, f"{description} Pass {arguments}.")
+        # The widest term has the smallest levels, which are the likeliest to be fitted exactly.
+        widest = max(reversed(selected), key=lambda candidate: candidate.columns.shape[1])
+        candidates = [candidate for candidate in candidates if candidate is not widest]
+    return CheckResult(ratio, description)
 
 
 def _iter_model_terms(fit: FittedModel, sample: ResidualSample) -> Iterator[_Candidate]:
@@ -75,7 +90,7 @@ def _iter_model_terms(fit: FittedModel, sample: ResidualSample) -> Iterator[_Can
         parts = [term] if len(term) == 1 else [t for t in slices if t and set(t) <= set(term)]
         indices = np.concatenate([positions[slices[part]] for part in parts])
         if 0 < len(indices) <= _MAX_TERM_WIDTH:
-            yield _Candidate(_format_term(term), observations.X[:, indices])
+            yield _Candidate(" * ".join(map(quote_atom, term)), observations.X[:, indices])
     groups = {term.factor: term for term in observations.groups}
     for encoding in {e.factor: e for e in design.group_encodings}.values():
         group = groups[encoding.factor]
@@ -84,13 +99,12 @@ def _iter_model_terms(fit: FittedModel, sample: ResidualSample) -> Iterator[_Can
             yield _Candidate(label, np.eye(len(group.levels))[group.level_indices])
 
 
-def _format_term(term: Term) -> str:
-    return " * ".join(quote_name(atom.label) if atom.is_column else atom.label for atom in term)
-
-
 def _iter_log_terms(fit: FittedModel, sample: ResidualSample) -> Iterator[_Candidate]:
-    """Yield the log of each positive predictor, for a scale that is proportional to a power."""
-    for name, column in fit.regression.design.predictors.items():
+    """Yield the log of each positive numeric predictor, for a scale that is a power of it."""
+    encoding = fit.regression.design.encoding
+    atoms = tuple(a for a, variable in encoding.variables.items() if not variable.is_categorical)
+    for name in encoding.list_data_columns(atoms):
+        column = encoding.data[name]
         if column.dtype.kind in "iuf" and column.min() > 0:
             values = column.iloc[sample.row_indices].to_numpy(float)
             yield _Candidate(f"log({quote_name(name)})", np.log(values)[:, None])
@@ -109,34 +123,34 @@ def _select_terms(
 ) -> list[_Candidate]:
     """Select terms for `scores` by forward selection, starting from the span of `basis`."""
     selected: list[_Candidate] = []
-    while len(selected) < _MAX_SUGGESTED_TERMS:
+    while candidates and len(selected) < _MAX_SUGGESTED_TERMS:
         bases = [build_basis(candidate.columns, basis) for candidate in candidates]
         gains = np.array([np.square(scores @ b).sum() for b in bases])
         widths = np.array([b.shape[1] for b in bases])
+        is_useful = np.array([compute_score_p_value(b, scores) < _SELECTION_LEVEL for b in bases])
+        is_useful &= gains > _MIN_VARIANCE_FRACTION * len(scores)
         # BIC ranks terms whose p-values underflow; rounding lets the first of equivalent terms win.
-        criteria = np.where(widths, gains - math.log(len(scores)) * widths, -np.inf)
+        is_eligible = widths > 0 if selected else is_useful
+        criteria = np.where(is_eligible, gains - math.log(len(scores)) * widths, -np.inf)
         best = int(criteria.round(6).argmax())
-        is_useful = compute_score_p_value(bases[best], scores) < _SELECTION_LEVEL
-        is_useful &= gains[best] > _MIN_VARIANCE_FRACTION * len(scores)
-        if not widths[best] or (selected and not is_useful):
+        if not is_useful[best]:
             break
         selected.append(candidates[best])
         basis = np.hstack([basis, bases[best]])
     return selected
 
 
-def _format_remedy(fit: FittedModel, selected: list[_Candidate], ratio: float) -> str:
-    current = fit.regression.design.scale_formula
-    labels = [current.removeprefix("sigma ~ ")] if current else []
-    labels += [candidate.label for candidate in selected]
-    arguments = f"sigma={json.dumps('~ ' + ' + '.join(labels), ensure_ascii=False)}"
-    if fit.spec.prior.a != 1:
+def _try_scale_terms(fit: FittedModel, selected: list[_Candidate], advised: AdvisedModel) -> str:
+    """Return the arguments that add `selected` to `sigma=`, or "" if `fit` would refuse them."""
+    design, prior = fit.regression.design, fit.spec.prior
+    labels = [design.scale_formula.removeprefix("sigma ~ ")] if design.scale_formula else []
+    sigma = "~ " + " + ".join([*labels, *(candidate.label for candidate in selected)])
+    arguments = f"sigma={json.dumps(sigma, ensure_ascii=False)}"
+    if prior.a != 1:
         arguments += ', prior="independence"'
-    qualifier = " beyond sigma=" if current else ""
-    remedy = f"The error scale varies by a factor of {ratio:.2g}{qualifier}. Pass {arguments}."
-    for label, columns in selected:
-        counts = np.unique(columns, axis=0, return_counts=True)[1]
-        is_factor = len(counts) <= columns.shape[1] + 1
-        if is_factor and counts.min() * fit.observations.n / len(columns) < _MIN_LEVEL_SIZE:
-            remedy += f" First merge the levels of {label} that have under {_MIN_LEVEL_SIZE} rows."
-    return remedy
+        prior = priors.Independence() if prior.nu_is_unknown else replace(prior, a=1.0)
+    try:
+        W, names = encode_scale_formula(design, sigma)
+    except ValueError:  # For example, the matrix would exceed the size limit.
+        return ""
+    return arguments if advised.try_changes(prior=prior, scale_design=W, scale_terms=names) else ""

@@ -6,52 +6,44 @@ import numpy as np
 from scipy import special
 
 from jeffreys_t.fitted_model import FittedModel
-from jeffreys_t.posterior_distribution.location_scale import LocationScale
+from jeffreys_t.stats.assumptions.advised_model import AdvisedModel
 from jeffreys_t.stats.assumptions.sample import (
     CheckResult,
     ResidualSample,
     build_basis,
     compute_score_p_value,
 )
-from jeffreys_t.stats.high_breakdown import compute_robust_distance, detect_outliers
-from jeffreys_t.stats.outliers import condition_on_scales_and_effects
+from jeffreys_t.stats.high_breakdown import compute_robust_distance
+from jeffreys_t.stats.outliers import tabulate_influence
 from jeffreys_t.utils.messages import format_rows
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _MIN_CORRELATION = 0.2
 _MAX_COLUMN_COUNT = 20
-_EXTREME_ROW_COUNT = 100
 
 
-def check_leverage(fit: FittedModel, sample: ResidualSample, level: float) -> CheckResult:
+def check_leverage(
+    fit: FittedModel, sample: ResidualSample, level: float, _: AdvisedModel
+) -> CheckResult:
     """Test at `level` whether the residuals of rows with typical predictors still have a trend.
 
     The statistic is the multiple correlation of their normal scores with the predictors. A bad
     leverage point that the fit downweights leaves no such trend, and is not a violation.
     """
-    column_indices = _select_columns(sample.observations.X)
-    X = sample.observations.X[:, column_indices]
+    X = sample.observations.X[:, _select_columns(sample.observations.X)]
     is_typical = compute_robust_distance(X) <= 1
     scores = special.ndtri(sample.probabilities)[sample.ranks].mean(axis=0)[is_typical]
     basis = build_basis(X[is_typical])
     correlation = min(1.0, float(np.linalg.norm(scores @ basis)) / math.sqrt(len(scores)))
     if correlation < _MIN_CORRELATION or compute_score_p_value(basis, scores) >= level:
         return CheckResult(correlation)
-
-    # A few rows can attract the fit of a million, so those furthest along the trend are added.
-    center, trend = X[is_typical].mean(axis=0), np.zeros(fit.observations.p)
-    trend[column_indices] = np.linalg.lstsq(X[is_typical] - center, scores)[0]
-    distances = np.abs(fit.observations.X @ trend - center @ trend[column_indices])
-    count = min(_EXTREME_ROW_COUNT, len(distances))
-    row_indices = np.union1d(sample.row_indices, np.argpartition(distances, -count)[-count:])
-    model = LocationScale(fit.spec.select_rows(row_indices), sample.draws)
-    observations = condition_on_scales_and_effects(model)
-    is_bad_leverage = detect_outliers(observations)[1]
+    is_bad_leverage = tabulate_influence(fit)["bad_leverage"].to_numpy()
     if not is_bad_leverage.any():
         return CheckResult(correlation)
+    rows = format_rows(fit.observations.index, is_bad_leverage)
     return CheckResult(
         correlation,
-        f"Bad leverage points bias the fit: {format_rows(observations.index, is_bad_leverage)}. "
+        f"Bad leverage points bias the fit: {rows}. "
         "Correct or drop them (see fit.outliers()), or transform the predictors.",
     )
 

@@ -14,12 +14,14 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import special
 
+from jeffreys_t.design.formula import Atom
 from jeffreys_t.draws import Draws
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.observations import Observations
 from jeffreys_t.posterior_distribution.location_scale import LocationScale
 from jeffreys_t.posterior_distribution.pointwise import compute_residuals
 from jeffreys_t.stats.imputation import impute_residuals
+from jeffreys_t.utils.messages import quote_name
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 # This many rows detect every violation that is large enough to report. Wide designs get fewer.
@@ -48,9 +50,12 @@ class ResidualSample:
     z: FloatArray  # Standardized residuals, imputed where rounded or censored.
 
     @classmethod
-    def from_fit(cls, fit: FittedModel) -> Self:
+    def from_fit(cls, fit: FittedModel, order: IndexArray | None = None) -> Self:
+        """Take blocks of rows that are consecutive in `order`, by default that of the data."""
         rng = np.random.default_rng(0)
         row_indices = _select_row_indices(fit.observations, rng)
+        if order is not None:
+            row_indices = order[row_indices]
         spec = fit.spec.select_rows(row_indices)
         observations = spec.observations
         cost = observations.n + _IMPUTATION_COST * (~observations.is_point).sum()
@@ -76,6 +81,11 @@ class ResidualSample:
     def probabilities(self) -> FloatArray:
         """The plotting position of each rank."""
         return (np.arange(self.observations.n) + 0.5) / self.observations.n
+
+
+def quote_atom(atom: Atom) -> str:
+    """Return `atom` as a formula must spell it."""
+    return quote_name(atom.label) if atom.is_column else atom.label
 
 
 def build_basis(columns: FloatArray, previous: FloatArray | None = None) -> FloatArray:

@@ -3,7 +3,9 @@
 import numpy as np
 from scipy import special
 
+from jeffreys_t import priors
 from jeffreys_t.fitted_model import FittedModel
+from jeffreys_t.stats.assumptions.advised_model import AdvisedModel
 from jeffreys_t.stats.assumptions.sample import CheckResult, ResidualSample
 from jeffreys_t.utils.typing import FloatArray
 
@@ -12,7 +14,9 @@ _MIN_SKEWNESS = 0.08  # It moves each tail of a 90% prediction interval by about
 _NU_RANGE = 1.0, 10.0
 
 
-def check_symmetry(fit: FittedModel, sample: ResidualSample, level: float) -> CheckResult:
+def check_symmetry(
+    fit: FittedModel, sample: ResidualSample, level: float, advised: AdvisedModel
+) -> CheckResult:
     """Test at `level` whether large and small residuals differ in sign.
 
     The statistic is the quantile skewness (q95 + q05 − 2 q50) / (q95 − q05).
@@ -25,7 +29,12 @@ def check_symmetry(fit: FittedModel, sample: ResidualSample, level: float) -> Ch
     if special.ndtr(-np.sign(skewness) * _compute_z_score(sample.z, nu)) >= level / 2:
         return CheckResult(skewness)
     side = "right" if skewness > 0 else "left"
-    return CheckResult(skewness, f'The errors are skewed to the {side}. Pass family="skew_t".')
+    arguments, prior = 'family="skew_t"', None
+    if isinstance(advised.spec.prior, priors.Normal):  # ν becomes unknown, and needs a prior.
+        arguments += ', prior="independence"' * (fit.spec.prior.a != 1)
+        prior = priors.Independence()
+    advice = f" Pass {arguments}." if advised.try_changes("skew_t", prior) else ""
+    return CheckResult(skewness, f"The errors are skewed to the {side}.{advice}")
 
 
 def _compute_z_score(z: FloatArray, nu: float) -> float:

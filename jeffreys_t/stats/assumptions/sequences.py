@@ -1,0 +1,120 @@
+"""The sequences of rows along which errors can be serially correlated."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jeffreys_t.fitted_model import FittedModel
+from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
+
+_MAX_FACTOR_COUNT, _MAX_TIME_COUNT = 3, 2  # The latter is for each factor.
+_MAX_TIED_FRACTION = 0.1  # Of the times within levels.
+_GRID_TOLERANCE = 0.1  # Relative to the smallest step.
+# The fraction of the changes between adjacent rows that have the same sign in a sorted column.
+_MIN_SORTED_FRACTION = 0.95
+
+
+class Factor(NamedTuple):
+    """A partition of the rows. An empty `label` stands for the whole table as one level."""
+
+    label: str
+    level_indices: IndexArray
+    is_grouping: bool = False
+
+
+class RowSequence(NamedTuple):
+    """The rows of each level of `factor`, sorted by the column `time_name`, or else by position."""
+
+    factor: Factor
+    time_name: str | None
+    order: IndexArray
+    is_pair: BoolArray  # Whether each row of `order` and the next are consecutive in one level.
+
+
+def list_sequences(fit: FittedModel, sample_indices: IndexArray) -> list[RowSequence]:
+    """Return the distinct sequences that do not depend on the response.
+
+    The columns that serve as times are selected from their values at `sample_indices`.
+    """
+    n, factors, columns = fit.observations.n, _list_factors(fit), _read_ordered_columns(fit)
+    sequences: dict[bytes, RowSequence] = {}
+    for factor in [Factor("", np.zeros(n, np.intp)), *factors[:_MAX_FACTOR_COUNT]]:
+        for name in [None, *_select_times(factor, columns, sample_indices)]:
+            times = np.arange(n) if name is None else columns[name]
+            order = np.lexsort((times, factor.level_indices))
+            is_pair = (np.diff(factor.level_indices[order]) == 0) & (np.diff(times[order]) != 0)
+            sequence = RowSequence(factor, name, order, is_pair)
+            if is_pair.any() and (name or not _follows_response(fit, sequence, factors, columns)):
+                sequences.setdefault(order.tobytes() + is_pair.tobytes(), sequence)
+    return list(sequences.values())
+
+
+def _list_factors(fit: FittedModel) -> list[Factor]:
+    """Return the grouping factors and then the fixed ones, each by decreasing number of levels."""
+    encoding, observations = fit.regression.design.encoding, fit.observations
+    factors = {t.factor: Factor(t.factor, t.level_indices, True) for t in observations.groups}
+    for term, column_slice in encoding.term_slices.items():
+        if term and all(encoding.variables[atom].is_categorical for atom in term):
+            columns, label = observations.X[:, column_slice], ":".join(a.label for a in term)
+            hashes = columns @ np.random.default_rng(0).random(columns.shape[1])
+            factors.setdefault(label, Factor(label, pd.factorize(hashes.round(12))[0]))
+    return sorted(factors.values(), key=lambda x: (not x.is_grouping, -x.level_indices.max()))
+
+
+def _read_ordered_columns(fit: FittedModel) -> dict[str, FloatArray]:
+    """Return the model's columns of numbers or dates, whether or not it treats them as factors."""
+    return {
+        name: column.to_numpy(float) if column.dtype.kind != "M" else column.rank("dense").values
+        for name, column in fit.regression.design.list_columns().items()
+        if column.dtype.kind in "iufM"
+    }
+
+
+def _select_times(factor: Factor, columns: dict[str, FloatArray], rows: IndexArray) -> list[str]:
+    """Return the columns that order the `rows` of each level, those with fewest values first.
+
+    Unless `factor` is a grouping factor, their values must lie on a grid, as years do.
+    """
+    value_counts = {}
+    for name, column in columns.items():
+        cells = pd.DataFrame({"level": factor.level_indices[rows], "time": column[rows]})
+        steps = np.diff(np.unique(column[rows]))
+        if not steps.size or cells.duplicated().mean() > _MAX_TIED_FRACTION:
+            continue
+        with np.errstate(all="ignore"):
+            multiples = steps / steps.min()
+            is_on_grid = np.all(abs(multiples - multiples.round()) < _GRID_TOLERANCE)
+        if factor.is_grouping or is_on_grid:
+            value_counts[name] = len(steps)
+    return sorted(value_counts, key=value_counts.__getitem__)[:_MAX_TIME_COUNT]
+
+
+def _follows_response(
+    fit: FittedModel, sequence: RowSequence, factors: list[Factor], columns: dict[str, FloatArray]
+) -> bool:
+    """Return whether the rows are sorted by the response or by its censoring.
+
+    They may be sorted as a whole or within each cell of `factors`. Any residuals are then
+    correlated. A response that grows with a sorted predictor, such as time, was not sorted itself.
+    """
+    observations, order = fit.observations, sequence.order
+    is_same_cell = sequence.is_pair.copy()
+    for factor in factors:
+        is_same_cell &= np.diff(factor.level_indices[order]) == 0
+    for is_pair in sequence.is_pair, is_same_cell:
+        first, second = order[:-1][is_pair], order[1:][is_pair]
+        if (sides := observations.censored) is not None:
+            changes = sides[second] - sides[first]
+            if _is_sorted(changes[changes != 0]):
+                return True
+        is_changed = observations.y[second] != observations.y[first]
+        first, second = first[is_changed], second[is_changed]
+        if _is_sorted(observations.y[second] - observations.y[first]):
+            return not any(_is_sorted(x[second] - x[first]) for x in columns.values())
+    return False
+
+
+def _is_sorted(changes: np.ndarray) -> bool:
+    count = max((changes > 0).sum(), (changes < 0).sum())
+    return bool(count >= _MIN_SORTED_FRACTION * len(changes) > 0)
