@@ -15,6 +15,8 @@ from jeffreys_t.stats.assumptions.trend_terms import iter_trend_terms
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _MIN_CORRELATION = 0.1  # At it, a 95% interval of a mean covers 92%.
+# Of the autocovariance: the most that suggested terms leave, and the least that a second explains.
+_MAX_REMAINING_FRACTION, _TERM_PENALTY = 0.25, 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,14 +80,16 @@ def check_independence(
 
 
 def _suggest_trend_terms(fit: FittedModel, scores: _SerialScores, advised: AdvisedModel) -> str:
-    """Return a sentence with the fewest terms that remove the correlation, or "" if none do."""
-    limit, solutions = min(_MIN_CORRELATION, scores.correlation / 2), []
+    """Return a sentence with the terms that explain most of the autocovariance, or "" if none."""
+    # The mean over the draws removes the posterior uncertainty, which no term would explain.
+    scores, solutions = replace(scores, values=scores.values.mean(axis=0, keepdims=True)), []
     for terms in iter_trend_terms(fit, scores.row_indices):
-        values = scores.values.mean(axis=0, keepdims=True)  # Without the posterior uncertainty.
+        values = scores.values
         for term in terms:
             values = values - values @ term.basis @ term.basis.T
-        if (correlation := replace(scores, values=values).correlation) < limit:
-            solutions.append(((len(terms), correlation), terms))
+        remainder = replace(scores, values=values).products.sum()
+        if remainder < _MAX_REMAINING_FRACTION * (total := scores.products.sum()):
+            solutions.append((max(remainder, 0) + _TERM_PENALTY * total * len(terms), terms))
     if not solutions:
         return ""
     _, terms = min(solutions, key=lambda solution: solution[0])

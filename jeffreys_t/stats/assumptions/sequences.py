@@ -12,7 +12,7 @@ _MAX_FACTOR_COUNT, _MAX_TIME_COUNT = 3, 2  # The latter is for each factor.
 _MAX_TIED_FRACTION = 0.1  # Of the times within levels.
 _GRID_TOLERANCE = 0.1  # Relative to the smallest step.
 # The fraction of the changes between adjacent rows that have the same sign in a sorted column.
-_MIN_SORTED_FRACTION = 0.95
+_MIN_SORTED_FRACTION = 0.85
 
 
 class Factor(NamedTuple):
