@@ -96,9 +96,8 @@ class Curves:
             if name == self.x:
                 continue
             if name in columns.factors:
-                level_positions = pd.Index(axis.values, dtype=object).get_indexer(
-                    columns.factors[name].values.astype(object)
-                )
+                level_positions = np.full(len(columns.factors[name].labels), -1)
+                level_positions[columns.encode_values(name, axis.values)] = range(len(axis.values))
                 codes = level_positions[columns.encode_values(name)]
             else:
                 observed, values = map(convert_coordinates, (columns.data[name], axis.values))

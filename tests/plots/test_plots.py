@@ -432,3 +432,9 @@ def test_number_that_is_a_factor_of_the_scale_stays_a_number(ax):
     ax = fit.plot("hour", Figure().subplots(), at={"gender": "M"})
     expected = fit.predict({"gender": "M", "hour": 4}).iloc[0, 1:].tolist()
     assert get_band_limits(ax, "95% prediction", 4) == pytest.approx(expected)
+
+
+def test_any_value_in_a_bin_selects_its_observations(ax):
+    fit, scores = get_nested_fit("score ~ phase + I(hour > 3)")
+    points = get_points(fit.plot("phase", ax, at={"hour": [4.5]}))[:, 1]
+    assert sorted(points[np.isfinite(points)]) == sorted(scores.score[scores.hour > 3])
