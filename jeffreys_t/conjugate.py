@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse, special
 
 from jeffreys_t.draws import Draws
+from jeffreys_t.families import check_builtin_family
 from jeffreys_t.numerics.factor_design import FactorDesign
 from jeffreys_t.numerics.least_squares import (
     iter_row_slices,
@@ -38,6 +39,7 @@ class NormalPosterior:
     @classmethod
     def from_spec(cls, spec: RegressionSpec) -> Self:
         """Solve the weighted least-squares problem of `spec`."""
+        check_builtin_family(spec.family)
         observations = spec.observations
         X, y = observations.X, observations.adjusted_response
         sqrt_weights = observations.sqrt_weights

@@ -17,15 +17,17 @@ from jeffreys_t.numerics import student_t
 from jeffreys_t.numerics.interval_probability import compute_log_intervals
 from jeffreys_t.numerics.t_density import compute_log_densities
 from jeffreys_t.numerics.t_mixture import StudentTMixture, draw_errors
+from jeffreys_t.numerics.two_piece_median import compute_two_piece_medians
 from jeffreys_t.utils.typing import FloatArray
 from jeffreys_t.utils.validation import check_choice
 
 # A scalar or a vector of draws for each of `Family.shape_names`. It broadcasts along the last axis.
+# An optional entry "mode" caches `Family.compute_mode`.
 type Shape = Mapping[str, Any]
 
 
 class Family(ABC):
-    """The distribution of the errors. Arrays of residuals have the shape (rows, draws)."""
+    """The distribution of the errors, whose median is 0. Residuals have the shape (rows, draws)."""
 
     name: ClassVar[str]  # The value of `family=`.
     title: ClassVar[str]
@@ -33,6 +35,7 @@ class Family(ABC):
     has_heavy_tails: ClassVar[bool] = True
     has_conjugate_posterior: ClassVar[bool] = False
     is_symmetric: ClassVar[bool] = True
+    has_mode_coefficients: ClassVar[bool] = False  # Whether Xβ is the mode, and not the median.
 
     @property
     @abstractmethod
@@ -40,7 +43,12 @@ class Family(ABC):
         """The unknown parameters besides the location and the scale."""
 
     def compute_median(self, shape: Shape) -> Any:
-        """Return the median, which fitted values and predictions add to the linear predictor."""
+        """Return the median, which is 0."""
+        check_median_coefficients(self)
+        return 0.0
+
+    def compute_mode(self, shape: Shape) -> Any:
+        """Return the mode, which is 0 for a symmetric family."""
         return 0.0
 
     @abstractmethod
@@ -85,7 +93,7 @@ class Family(ABC):
     def build_mixture(
         self, scale: FloatArray, shape: Shape, probabilities: FloatArray
     ) -> StudentTMixture:
-        """Return a solver for the quantiles of the equal mixture over the draws."""
+        """Return a solver for the quantiles of the mixture over the draws, located by modes."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +104,13 @@ class StudentT(Family):
     title = "Student-t"
 
     nu: float | None = None
+
+    @classmethod
+    def from_prior(cls, prior: priors.Prior) -> StudentT:
+        """Return the family, with ν fixed if `prior` is `priors.Fixed` or `priors.Normal`."""
+        if isinstance(prior, priors.Normal):
+            return Normal()
+        return cls(None if prior.nu_is_unknown else prior.lower)
 
     @property
     def shape_names(self) -> tuple[str, ...]:
@@ -134,7 +149,8 @@ class StudentT(Family):
         # λ times its density is the density of Gamma(ν/2 + 1, rate ν/2): a narrower t with ν + 2.
         nu = self.get_nu(shape)
         factor = np.sqrt(1 + 2 / nu)
-        arguments = z * factor, below * factor, above * factor, {**shape, "nu": nu + 2}
+        tilted_shape = {**shape, "nu": nu + 2, "mode": self.compute_mode(shape) * factor}
+        arguments = z * factor, below * factor, above * factor, tilted_shape
         tilted = FAMILIES[self.name if self.has_heavy_tails else "t"]().compute_log_interval(
             *arguments
         )
@@ -168,7 +184,7 @@ class Normal(StudentT):
 
 @dataclass(frozen=True)
 class SkewT(StudentT):
-    """The two-piece t: the scale is 1 + α above the mode at 0, and 1 − α below it.
+    """The two-piece t with the median 0: the scale is 1 + α above the mode, and 1 − α below it.
 
     The skewness α, named "skew", has a uniform prior on (−1, 1).
     """
@@ -184,18 +200,24 @@ class SkewT(StudentT):
     def describe_shape(self, shape: Shape) -> str:
         return f"skew-{super().describe_shape(shape)} and skew = {shape['skew']:.2g}"
 
-    def compute_median(self, shape: Shape) -> Any:
-        return self.compute_quantile(np.asarray(0.5), shape)
+    def compute_mode(self, shape: Shape) -> Any:
+        if "mode" in shape:
+            return shape["mode"]
+        nu, skew = np.broadcast_arrays(self.get_nu(shape), shape["skew"])
+        medians = compute_two_piece_medians(*(x.astype(float).ravel() for x in (nu, skew)))[0]
+        return -medians.reshape(nu.shape)
 
     def compute_log_density(self, z: FloatArray, shape: Shape) -> FloatArray:
-        return super().compute_log_density(z / _select_scale(z, shape), shape)
+        return super().compute_log_density(self._map_to_symmetric(z, shape), shape)
 
     def compute_log_interval(
         self, z: FloatArray, below: FloatArray, above: FloatArray, shape: Shape
     ) -> FloatArray:
+        z = z - self.compute_mode(shape)
         return _compute_log_two_piece_interval(z, below, above, self.get_nu(shape), shape["skew"])
 
     def compute_cdf(self, z: FloatArray, shape: Shape) -> FloatArray:
+        z = z - self.compute_mode(shape)
         scale = _select_scale(z, shape)
         tail = scale * super().compute_cdf(-np.abs(z) / scale, shape)
         return np.where(z < 0, tail, 1 - tail)
@@ -204,23 +226,38 @@ class SkewT(StudentT):
         side = np.where(probability < (1 - shape["skew"]) / 2, -1.0, 1.0)
         scale = _select_scale(side, shape)
         tail = np.where(side < 0, probability, 1 - probability)
-        return -side * scale * super().compute_quantile(tail / scale, shape)
+        return self.compute_mode(shape) - side * scale * super().compute_quantile(
+            tail / scale, shape
+        )
 
     def compute_latent_weight(self, z: FloatArray, shape: Shape) -> FloatArray:
-        return super().compute_latent_weight(z / _select_scale(z, shape), shape)
+        return super().compute_latent_weight(self._map_to_symmetric(z, shape), shape)
 
     def draw_errors(
         self, scale: FloatArray, shape: Shape, row_count: int, rng: np.random.Generator
     ) -> FloatArray:
         sizes = np.abs(super().draw_errors(scale, shape, row_count, rng))
         skew = np.reshape(shape["skew"], (-1, 1))
-        return sizes * np.where(2 * rng.random(sizes.shape) < 1 + skew, 1 + skew, skew - 1)
+        sizes *= np.where(2 * rng.random(sizes.shape) < 1 + skew, 1 + skew, skew - 1)
+        return sizes + (scale * self.compute_mode(shape))[:, None]
 
     def build_mixture(
         self, scale: FloatArray, shape: Shape, probabilities: FloatArray
     ) -> StudentTMixture:
         nu = np.full(scale.shape, self.get_nu(shape))
         return StudentTMixture(scale, nu, probabilities, shape["skew"])
+
+    def _map_to_symmetric(self, z: FloatArray, shape: Shape) -> FloatArray:
+        """Return the distance of `z` from the mode, in units of the scale on its side."""
+        z = z - self.compute_mode(shape)
+        return z / _select_scale(z, shape)
+
+
+@dataclass(frozen=True)
+class ModeSkewT(SkewT):
+    """The family of a skew-t fit that was saved in format version 2. No sampler accepts it."""
+
+    has_mode_coefficients = True
 
 
 def _select_scale(z: FloatArray, shape: Shape) -> FloatArray:
@@ -256,10 +293,28 @@ def resolve_family(
 
 
 def build_family(name: str, prior: priors.Prior) -> Family:
-    """Return the family `name`, with ν fixed if `prior` is `priors.Fixed` or `priors.Normal`."""
-    if isinstance(prior, priors.Normal):
-        return Normal()
-    return FAMILIES[name](None if prior.nu_is_unknown else prior.lower)
+    """Return the family `name` for `prior`."""
+    return FAMILIES[name].from_prior(prior)
+
+
+def check_median_coefficients(family: Family) -> None:
+    """Raise a ValueError if the coefficients of a fit in `family` describe the mode."""
+    if family.has_mode_coefficients:
+        raise ValueError(
+            'This family="skew_t" fit was saved by an earlier release, so its coefficients give '
+            "the mode of the response, but this computation needs them to give the median. Fit "
+            "the model again with jt.fit. summary, predict and loo(refit=False) remain available."
+        )
+
+
+def check_builtin_family(family: Family) -> None:
+    """Raise unless the kernels implement `family`. A subclass may have another likelihood."""
+    check_median_coefficients(family)
+    if type(family) not in (StudentT, Normal, SkewT):
+        raise NotImplementedError(
+            f"No sampler implements the likelihood of the family {type(family).__name__}. Use "
+            'family="t", "normal" or "skew_t", or write the model in PyMC.'
+        )
 
 
 def _compute_log_t_interval(

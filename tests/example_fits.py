@@ -48,7 +48,7 @@ def get_example_fit(kind):
     return jt.fit("y ~ x1 + x2 + g", build_frame(), **FAST_OPTIONS, **FIT_OPTIONS[kind])
 
 
-def build_grouped_frame(n=72, seed=0):
+def build_grouped_frame(n=120, seed=0):
     data = build_frame(n, seed).assign(h=np.arange(n) * 8 // n + 10)
     data["y"] += 2 * np.sin(data.h) + np.cos(data.h) * data.x1 + 1.5 * (data.g == "b")
     return data

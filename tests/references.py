@@ -4,12 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 from arviz_stats.base import array_stats
+from scipy import special
 
 PROBABILITIES = (0.05, 0.25, 0.5, 0.75, 0.95)
 # The tables are themselves estimates: this is their largest error, in probability.
 _REFERENCE_TOLERANCE = 0.01
 # A correct sampler fails one comparison in about 150,000.
 _STANDARD_ERRORS = 4.5
+
+
+def compute_two_piece_mode(nu, skew):
+    """Return the mode of the standard two-piece t with the median 0, from SciPy's t quantile."""
+    return np.sign(skew) * (1 + abs(skew)) * special.stdtrit(nu, 0.5 / (1 + abs(skew)))
 
 
 class Reference(NamedTuple):
@@ -72,6 +78,7 @@ REFERENCES = (
 
 # Quantiles of 40,000 to 60,000 Stan draws with nu_min=1: "mpg ~ am" with sigma="~ am",
 # "foodexp ~ income" with sigma="~ income", and "wage ~ education + experience" with skew_t.
+# The intercept of the last is that of the mode.
 SCALE_SKEW_QUANTILES = {
     "datasets/mtcars": {
         "Intercept": (15.61, 16.52, 17.13, 17.74, 18.67),

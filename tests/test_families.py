@@ -5,6 +5,7 @@ import pytest
 from scipy import integrate, stats
 
 from jeffreys_t.families import Normal, SkewT, StudentT, resolve_family
+from tests.references import compute_two_piece_mode
 
 SHAPES = [(0.7, 0.3), (3.0, 0.6), (8.0, -0.95), (1e9, -0.4)]
 
@@ -14,7 +15,8 @@ def integrate_density(lower, upper, nu, skew, with_latent_weight=False):
         u = z / (1 + skew * np.sign(z))
         return stats.t.pdf(u, nu) * ((nu + 1) / (nu + u * u) if with_latent_weight else 1)
 
-    limits = [(clip(lower, 0), clip(upper, 0)) for clip in (min, max)]
+    mode = compute_two_piece_mode(nu, skew)
+    limits = [(clip(lower - mode, 0), clip(upper - mode, 0)) for clip in (min, max)]
     return sum(integrate.quad(compute_integrand, a, b, epsabs=0)[0] for a, b in limits if a < b)
 
 
@@ -26,9 +28,9 @@ def test_skew_t_matches_quadrature(nu, skew):
     np.testing.assert_allclose(family.compute_cdf(quantiles, shape), probabilities)
     masses = [integrate_density(z, quantiles[-1], nu, skew) for z in quantiles[1:]]
     np.testing.assert_allclose(masses, 0.99 - probabilities[1:], rtol=1e-6)
-    assert family.compute_median(shape) == pytest.approx(quantiles[2])
+    assert quantiles[2] == pytest.approx(0, abs=1e-12)
     mixture = family.build_mixture(np.array([2.0]), shape, probabilities)
-    actual = mixture.compute_quantiles(np.ones((1, 1)))[:, 0]
+    actual = mixture.compute_quantiles(1 + 2 * family.compute_mode(shape)[None])[:, 0]
     np.testing.assert_allclose(actual, 1 + 2 * quantiles, rtol=1e-5)
     for lower, upper in [(-np.inf, -0.5), (-0.3, 0.2), (0.05, 0.15), (-1, np.inf)]:
         arguments = np.full((1, 1), 0.1), np.array([lower - 0.1]), np.array([upper - 0.1]), shape

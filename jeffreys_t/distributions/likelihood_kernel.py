@@ -19,7 +19,6 @@ from jeffreys_t.distributions.matrix_products import add_transposed_product, fil
 from jeffreys_t.numerics.interval_probability import (
     compute_log_constant_and_derivative,
     compute_log_interval,
-    compute_log_skewed_interval,
     tabulate_coefficients,
 )
 from jeffreys_t.numerics.simd_math import fill_exp
@@ -28,10 +27,11 @@ from jeffreys_t.sampling.density.likelihoods import (
     DLOGP_DNU,
     DLOGP_DSKEW,
     HEADER_SIZE,
-    INVERSE_SCALE,
-    NU,
-    SKEW,
+    ROW_COUNT,
     build_point_likelihood,
+    compute_log_median_interval,
+    get_median,
+    write_parameters,
 )
 from jeffreys_t.utils.jit import compile_callback, compile_internal, compile_kernel
 from jeffreys_t.utils.typing import FloatArray
@@ -84,11 +84,12 @@ def _sum_blocks(inputs: Any) -> Any:
     total = dlog_sigma = dnu = dskew = 0.0
     point_count = n
     x, out = np.empty(HEADER_SIZE + 2 * _BLOCK_SIZE), np.empty(HEADER_SIZE + 2 * _BLOCK_SIZE)
-    x[INVERSE_SCALE], x[NU], x[SKEW] = 1 / sigma, nu, skew
+    write_parameters(x, 1 / sigma, nu, skew)
+    mode = -sigma * get_median(x)[0] if has_skew else 0.0
     value, table = np.empty(1), tabulate_coefficients(nu) if len(below) else np.empty((0, 2))
     for start in range(0, n, _BLOCK_SIZE):
         rows = slice(start, min(start + _BLOCK_SIZE, n))
-        size = rows.stop - start
+        x[ROW_COUNT] = size = rows.stop - start
         first, second = slice(HEADER_SIZE, HEADER_SIZE + size), slice(HEADER_SIZE + size, None)
         residuals, inverse_factors = x[first], x[second][:size]
         scores, scale_scores = out[first], out[second]
@@ -111,8 +112,8 @@ def _sum_blocks(inputs: Any) -> Any:
         if has_row_scales:
             total += _sum_logarithms(inverse_factors, block_below, block_above)
         for i in range(len(block_below)):
-            if block_below[i] != block_above[i]:  # The callback takes it for padding.
-                block_dmu[i], residuals[i] = residuals[i], 0.0
+            if block_below[i] != block_above[i]:  # At the mode, it adds 0 to the callback's sums.
+                block_dmu[i], residuals[i] = residuals[i], mode / inverse_factors[i]
 
         length = np.uint64(HEADER_SIZE + 2 * size)
         if has_skew or has_row_scales:
@@ -133,8 +134,8 @@ def _sum_blocks(inputs: Any) -> Any:
                 z = block_dmu[i] * inverse_scale
                 lower, upper = block_below[i] * inverse_scale, block_above[i] * inverse_scale
                 if has_skew:
-                    log_p, dz, dlog_z, row_dnu, row_dskew = compute_log_skewed_interval(
-                        z, lower, upper, skew, nu, table
+                    log_p, dz, dlog_z, row_dnu, row_dskew = compute_log_median_interval(
+                        z, lower, upper, x, table
                     )
                     dskew += row_dskew
                 else:

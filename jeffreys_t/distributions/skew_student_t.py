@@ -18,17 +18,22 @@ from jeffreys_t.distributions.student_t import (
     prepare_rv_inputs,
     student_t_logcdf,
 )
-from jeffreys_t.distributions.student_t_ops import LogSkewIntervalProbability
+from jeffreys_t.distributions.student_t_ops import LogSkewIntervalProbability, TwoPieceMedian
 from jeffreys_t.families import SkewT
 from jeffreys_t.numerics.student_t import NORMAL_NU
 from jeffreys_t.utils.typing import FloatArray
+
+
+def _compute_mode(nu: Any, mu: Any, sigma: Any, skew: Any) -> TensorVariable:
+    """Compute the mode of the distribution with the median `mu`."""
+    return mu - sigma * TwoPieceMedian().apply_elementwise(pt.minimum(nu, NORMAL_NU), skew)
 
 
 def compute_skew_log_likelihood(
     y: Any, nu: Any, mu: Any, sigma: Any, skew: Any, *bounds: Any
 ) -> TensorVariable:
     """Compute the log density of `y` or, where `bounds` differ, its log interval probability."""
-    residual = y - mu
+    residual = y - _compute_mode(nu, mu, sigma, skew)
     log_density = compute_log_likelihood(
         residual / pt.where(residual < 0, 1 - skew, 1 + skew), nu, 0, sigma
     )
@@ -65,7 +70,8 @@ class SkewStudentTRV(SymbolicRandomVariable):
         options: dict[str, Any] = {"size": inputs[1], "return_next_rng": True}
         next_rng, t = pt.random.t(pt.minimum(nu, NORMAL_NU), 0, 1, rng=rng, **options)
         next_rng, u = pt.random.uniform(-1, 1, rng=next_rng, **options)
-        draws = mu + sigma * abs(t) * pt.where(u < skew, skew + 1, skew - 1)
+        draws = _compute_mode(nu, mu, sigma, skew)
+        draws += sigma * abs(t) * pt.where(u < skew, skew + 1, skew - 1)
         return cls(inputs=inputs, outputs=[next_rng, draws])(rng, size, *parameters)
 
 
@@ -75,8 +81,9 @@ def _check_domain(
     return check(result, nu > 0, sigma > 0, abs(skew) < 1, msg="nu > 0, sigma > 0, -1 < skew < 1")
 
 
-def _compute_logcdf(residual: Any, nu: Any, sigma: Any, skew: Any) -> TensorVariable:
-    """Compute the log CDF from the tail on the side of `residual`, which avoids cancellation."""
+def _compute_logcdf(value: Any, nu: Any, mu: Any, sigma: Any, skew: Any) -> TensorVariable:
+    """Compute the log CDF from the tail on the side of `value`, which avoids cancellation."""
+    residual = value - _compute_mode(nu, mu, sigma, skew)
     is_below = residual < 0
     width = pt.where(is_below, 1 - skew, 1 + skew)
     distance = pt.where(is_below, residual, -residual)
@@ -88,15 +95,16 @@ def _compute_logcdf(residual: Any, nu: Any, sigma: Any, skew: Any) -> TensorVari
 class SkewStudentT(pm.Continuous):
     """The two-piece Student-t distribution, which `family="skew_t"` uses.
 
-    The density is f(z/(1 + skew·sign z))/σ, where z = (x − μ)/σ and f is the t density with `nu`
-    degrees of freedom. It is not `pm.SkewStudentT`, whose two tails have different exponents.
+    The density is f(z/(1 + skew·sign z))/σ, where z = (x − mode)/σ and f is the t density with `nu`
+    degrees of freedom. The mode is the quantile (1 − skew)/2. It is not `pm.SkewStudentT`, whose
+    two tails have different exponents.
 
     Parameters
     ----------
     nu : tensor_like of float
         The degrees of freedom; infinity gives the two-piece normal distribution.
     mu, sigma : tensor_like of float
-        The mode and the scale.
+        The median and the scale.
     skew : tensor_like of float
         Between −1 and 1. The probability above the mode is (1 + `skew`)/2.
 
@@ -125,10 +133,10 @@ class SkewStudentT(pm.Continuous):
         return _check_domain(logp, nu, sigma, skew)
 
     def logcdf(value: Any, nu: Any, mu: Any, sigma: Any, skew: Any) -> Any:
-        return _compute_logcdf(value - mu, nu, sigma, skew)
+        return _compute_logcdf(value, nu, mu, sigma, skew)
 
     def logccdf(value: Any, nu: Any, mu: Any, sigma: Any, skew: Any) -> Any:
-        return _compute_logcdf(mu - value, nu, sigma, -skew)
+        return _compute_logcdf(-value, nu, -mu, sigma, -skew)
 
     def icdf(value: Any, nu: Any, mu: Any, sigma: Any, skew: Any) -> Any:
         z = _StandardQuantile().apply_elementwise(value, pt.minimum(nu, NORMAL_NU), skew)

@@ -20,8 +20,11 @@ from jeffreys_t.numerics.student_t import (
     compute_log_constant,
     differentiate_log_constant,
 )
+from jeffreys_t.numerics.two_piece_median import compute_two_piece_medians
 from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
+
+_DIFFERENCE_STEP = 1e-5  # In α, and relative in ν.
 
 
 class LogNormalizingConstant(PortableOp):
@@ -146,6 +149,42 @@ def _build_numba_log_skew_interval(op: LogSkewIntervalProbability, **_: Any) -> 
         )
 
     return evaluate_log_skew_interval, f"{_SOURCE_DIGEST}_skew"
+
+
+class TwoPieceMedian(ArrayOp):
+    """(ν, skew) -> `compute_two_piece_medians`. `order` 1 serves the rows of the derivatives.
+
+    Those are differentiated by central differences, with a relative error of about 1e-9.
+    """
+
+    __props__ = ("order",)
+    output_row_count = 3
+
+    def __init__(self, order: int = 0) -> None:
+        self.order = order
+
+    def compute_rows(self, *inputs: FloatArray) -> FloatArray:
+        return compute_two_piece_medians(*map(np.array, inputs))
+
+    def pullback(self, inputs: Sequence[Any], outputs: Sequence[Any], cotangents: Any) -> list[Any]:
+        evaluate: Any = TwoPieceMedian(order=1)
+        (nu, skew), step = inputs, _DIFFERENCE_STEP
+        if not self.order:
+            return [evaluate(nu, skew)[row] * cotangents[0][0] for row in (1, 2)]
+        differences = (
+            (evaluate(nu * (1 + step), skew) - evaluate(nu * (1 - step), skew)) / nu,
+            evaluate(nu, skew + step) - evaluate(nu, skew - step),
+        )
+        return [(rows * cotangents[0]).sum(axis=0) / (2 * step) for rows in differences]
+
+
+@register_funcify_and_cache_key(TwoPieceMedian)
+def _build_numba_median(op: TwoPieceMedian, **_: Any) -> tuple[Any, str]:
+    @numba_njit(fastmath=False)
+    def evaluate_medians(nu: Any, skew: Any) -> Any:
+        return compute_two_piece_medians(nu.copy(), skew.copy())
+
+    return evaluate_medians, f"{_SOURCE_DIGEST}_median"
 
 
 # The name holds a digest of this file and of what it calls, so PyTensor's cache cannot go stale.

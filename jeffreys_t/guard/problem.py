@@ -11,6 +11,7 @@ from jeffreys_t.guard.exact_fit.bounds import THRESHOLD_TOLERANCE
 from jeffreys_t.guard.findings import MAX_AUTOMATIC_THRESHOLD, Finding
 from jeffreys_t.guard.rank import RankDecomposition, decompose_rank, sort_rows
 from jeffreys_t.guard.recession import RecessionCone, find_worst_recession_cone
+from jeffreys_t.numerics.indicators import find_constant_combination
 from jeffreys_t.observations import Observations
 from jeffreys_t.priors import ContinuousPrior, JeffreysRule
 from jeffreys_t.regression_spec import RegressionSpec, TruncatedNuPrior
@@ -33,6 +34,8 @@ class ProprietyProblem(ABC):
     def decide_verdict(self) -> Finding:
         """Return the finding for `spec.nu_min`, selecting the bound if that is "auto"."""
         finding = self.evaluate_conditions(self.spec.nu_prior.nu_min)
+        if finding.verdict == "proper" and self.has_unbounded_mode_shift:
+            finding = replace(finding, verdict="not refuted")
         if self.spec.nu_min != "auto" or not self._needs_automatic_nu_min(finding):
             return finding
         if finding.nu_threshold >= MAX_AUTOMATIC_THRESHOLD:
@@ -78,6 +81,18 @@ class ProprietyProblem(ABC):
     @property
     def is_nu_unknown(self) -> bool:
         return "nu" in self.spec.family.shape_names
+
+    @property
+    def has_unbounded_mode_shift(self) -> bool:
+        """Whether skewed errors can move their modes without limit, and no intercept absorbs that.
+
+        The shift diverges as ν → 0 and then acts as a further column of X, which no search covers.
+        """
+        rows = self.observations
+        if self.spec.family.is_symmetric or self.spec.nu_prior.lower > 0:
+            return False
+        has_one_scale = rows.scale_design is None and np.ptp(rows.sqrt_weights) == 0
+        return not has_one_scale or find_constant_combination(rows.X, rows.factors) is None
 
     @property
     def has_improper_nu_tail(self) -> bool:

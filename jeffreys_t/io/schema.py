@@ -12,9 +12,9 @@ from typing import Any
 
 import xarray as xr
 
-from jeffreys_t import priors
+from jeffreys_t import families, priors
 
-VERSION = 2
+VERSION = 3
 GROUP = "jeffreys_t"
 GROUP_ATTRIBUTES = {"format_version", "sha256"}
 JSON_ATTRIBUTE = "jeffreys_t_attributes"  # Holds the attributes that netCDF cannot.
@@ -52,8 +52,13 @@ REPORT_FIELDS = {
     "floor_is_automatic": "floor_is_automatic",
 }
 OPTIONAL_FIT_KEYS = {"family"}  # Version 1 implies it by the prior.
-FAMILIES = {"t": "t", "normal": "normal", "skew_t": "skew_t"}
-FAMILY_KEYS = {name: key for key, name in FAMILIES.items()}
+FAMILIES: dict[str, type[families.StudentT]] = {
+    "t": families.StudentT,
+    "normal": families.Normal,
+    "skew_t": families.ModeSkewT,
+    "median_skew_t": families.SkewT,
+}
+FAMILY_KEYS: dict[type, str] = {family_class: key for key, family_class in FAMILIES.items()}
 DRAWS_FIELDS = {"stats": "stats", "mode_masses": "mode_masses"}
 PARAMETERS = {
     "beta": "beta",

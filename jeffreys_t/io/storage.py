@@ -18,7 +18,7 @@ import xarray as xr
 
 from jeffreys_t.design.coordinates import build_obs_coordinate
 from jeffreys_t.draws import Draws
-from jeffreys_t.families import Family, build_family
+from jeffreys_t.families import Family
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.guard import ProprietyReport
 from jeffreys_t.io import schema
@@ -94,7 +94,7 @@ def _serialize_fit(fit: FittedModel) -> xr.Dataset:
     prior, codec = fit.regression.prior, ValueCodec()
     stored_name = schema.PRIOR_NAMES.get(type(prior))
     record: dict[str, Any] = {
-        "family": schema.FAMILY_KEYS[fit.spec.family.name],
+        "family": schema.FAMILY_KEYS[type(fit.spec.family)],
         "prior_class": stored_name or type(prior).__name__,
         "prior_is_ours": stored_name is not None,
     }
@@ -145,7 +145,7 @@ def _deserialize_fit(
         )
     )
     return (
-        build_family(schema.FAMILIES[record.get("family", "t")], prior),
+        schema.FAMILIES[record.get("family", "t")].from_prior(prior),
         prior,
         ProprietyReport(**deserialize_fields("propriety", schema.REPORT_FIELDS)),
         Draws(

@@ -69,6 +69,7 @@ def _add_nu(
     compute_pointwise: Callable[[TensorVariable], TensorVariable],
 ) -> TensorVariable:
     """Return ν, adding an unknown one. A discrete one is marginalized by `compute_pointwise`."""
+    families.check_builtin_family(family)  # An unregistered subclass is dispatched here too.
     if family.nu is not None:
         return family.get_nu({})
     nu_prior = inputs.spec.nu_prior

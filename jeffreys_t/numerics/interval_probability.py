@@ -63,7 +63,7 @@ def _compute_log_density(z: float, nu: float, table: FloatArray) -> tuple[float,
 
 
 @compile_internal
-def _compute_log_tail(z: float, nu: float, table: FloatArray) -> tuple[float, float, float]:
+def compute_log_tail(z: float, nu: float, table: FloatArray) -> tuple[float, float, float]:
     """Return log S(z), the hazard f/S, and the derivative of log S in `nu`."""
     log_f, dlogf_dnu = _compute_log_density(z, nu, table)
     square = z * z
@@ -147,10 +147,10 @@ def compute_log_interval(
                 midpoint, half_width, nu, table
             )
             return logp, sign * dlogp_dz, dlogp_dlog_scale, dlogp_dnu
-    logp, hazard, dlogp_dnu = _compute_log_tail(low, nu, table)
+    logp, hazard, dlogp_dnu = compute_log_tail(low, nu, table)
     if high == math.inf:
         return logp, -sign * hazard, -low * hazard, dlogp_dnu
-    high_logp, high_hazard, high_dlogp_dnu = _compute_log_tail(high, nu, table)
+    high_logp, high_hazard, high_dlogp_dnu = compute_log_tail(high, nu, table)
     ratio = math.exp(high_logp - logp)
     return (
         logp + math.log1p(-ratio),

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from jeffreys_t.draws import Draws
-from jeffreys_t.families import Family
 from jeffreys_t.utils.typing import FloatArray
 
 type Expression = LinearForm | Operation
@@ -27,19 +26,6 @@ class Parameter:
     def get_draws(self, draws: Draws) -> FloatArray:
         """Return the draws of this scalar, with the chains concatenated."""
         return np.moveaxis(draws.pooled[self.name], 0, -1)[self.indices]
-
-
-@dataclass(frozen=True, kw_only=True)
-class MedianIntercept(Parameter):
-    """The intercept plus the median error at weight 1. `name` is the parameter of the skewness."""
-
-    intercept_index: int
-    family: Family
-
-    def get_draws(self, draws: Draws) -> FloatArray:
-        pooled = draws.pooled
-        median_error = pooled["sigma"] * self.family.compute_median(pooled)
-        return pooled["beta"][:, self.intercept_index] + median_error
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import numpy as np
 
 from jeffreys_t.design import NewRows
 from jeffreys_t.draws import Draws
+from jeffreys_t.families import Shape
 from jeffreys_t.group_terms import GroupTerm
 from jeffreys_t.numerics.factor_design import multiply_rows
 from jeffreys_t.numerics.simd_math import compute_exp
@@ -39,8 +40,9 @@ class TermDraws:
 class LocationScale:
     """A response is offset + location + error · σ / √weight.
 
-    The location is Xβ plus the effects of the fitted levels in `rows.groups`. A level index beyond
-    the fitted levels denotes a new level, and rows without `groups` are those of the population.
+    The location, which is the median, is Xβ plus the effects of the fitted levels in `rows.groups`.
+    A level index beyond the fitted levels denotes a new level, and rows without `groups` are those
+    of the population.
     """
 
     spec: RegressionSpec
@@ -56,18 +58,24 @@ class LocationScale:
                 effects = draws.effects[np.minimum(level_indices, level_count - 1), column]
                 effects *= covariate[:, None]
                 location += effects
+        if self.spec.family.has_mode_coefficients:
+            location -= self.shape["mode"] / self.compute_inverse_scale(rows, indices)
         return location
 
     def combine_coefficients(self, combinations: FloatArray) -> FloatArray:
         """Return cᵀβ for each row c of `combinations`."""
         return multiply_rows(combinations, self._coefficients)
 
-    def compute_median(self, rows: Rows, indices: Selection = ALL) -> FloatArray:
-        """Return `compute_location` plus the median error, which is 0 unless errors are skewed."""
-        location = self.compute_location(rows, indices)
-        if not self.spec.family.is_symmetric:
-            location += self._median_error / self.compute_inverse_scale(rows, indices)
-        return location
+    compute_median = compute_location
+
+    @cached_property
+    def shape(self) -> Shape:
+        """The draws of the shape parameters, with the mode of the errors under each."""
+        pooled = self.draws.pooled
+        return {
+            **pooled,
+            "mode": np.broadcast_to(self.spec.family.compute_mode(pooled), self.draws.size),
+        }
 
     @cached_property
     def sigma(self) -> FloatArray:
@@ -164,10 +172,6 @@ class LocationScale:
     def _mean_scale_row(self) -> FloatArray:
         assert self.spec.observations.scale_design is not None
         return self.spec.observations.scale_design.mean(axis=0)
-
-    @cached_property
-    def _median_error(self) -> FloatArray:
-        return self.spec.family.compute_median(self.draws.pooled)
 
 
 def compute_sqrt_weights(rows: Rows) -> FloatArray:

@@ -77,7 +77,7 @@ def compute_residuals(model: LocationScale, indices: Selection) -> StandardizedR
         np.broadcast_to(inverse_scale, z.shape),
         model.compute_log_scale(observations),
         model.spec.family,
-        model.draws.pooled,
+        model.shape,
     )
 
 

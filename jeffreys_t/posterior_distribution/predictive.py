@@ -40,7 +40,7 @@ class PredictiveMixture:
         """Return the posterior quantiles of the median response given the parameters."""
 
         def compute_chunk(chunk: slice) -> FloatArray:
-            median = self.model.compute_median(self.rows, chunk)
+            median = self.model.compute_location(self.rows, chunk)
             if self._has_new_levels:
                 median += self.model.compute_new_level_sd(self.rows, chunk) * self._normal_scores
             return compute_row_quantiles(median, probabilities)
@@ -103,9 +103,13 @@ class PredictiveMixture:
         return np.logaddexp(*log_terms)
 
     def _compute_components(self, chunk: slice) -> tuple[FloatArray, FloatArray]:
-        """Return each component's location times √weight, and `model.sigma` over its scale."""
+        """Return each component's mode times √weight, and `model.sigma` over its scale."""
         location = self.model.compute_location(self.rows, chunk)
         inverse_ratio = compute_exp(-self.model.compute_log_scale_ratio(self.rows, chunk))
+        if not self.model.spec.family.is_symmetric:
+            location += self.model.shape["mode"] / self.model.compute_inverse_scale(
+                self.rows, chunk
+            )
         if self._has_new_levels:
             sd = self.model.compute_new_level_sd(self.rows, chunk)
             if self.model.spec.family.has_heavy_tails:
@@ -119,10 +123,10 @@ class PredictiveMixture:
 
     def _build_mixture(self, probabilities: FloatArray) -> StudentTMixture:
         model = self.model
-        return model.spec.family.build_mixture(model.sigma, model.draws.pooled, probabilities)
+        return model.spec.family.build_mixture(model.sigma, model.shape, probabilities)
 
     def _compute_error_log_density(self, z: FloatArray) -> FloatArray:
-        return self.model.spec.family.compute_log_density(z, self.model.draws.pooled)
+        return self.model.spec.family.compute_log_density(z, self.model.shape)
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -143,7 +147,7 @@ class PredictiveMixture:
     @cached_property
     def _error_scores(self) -> FloatArray:
         uniforms = build_stratified_uniforms(self.model.draws.size)
-        return self.model.spec.family.compute_quantile(uniforms, self.model.draws.pooled)
+        return self.model.spec.family.compute_quantile(uniforms, self.model.shape)
 
 
 def build_stratified_uniforms(count: int) -> FloatArray:

@@ -60,9 +60,11 @@ def _needs_thinning(observations: Observations) -> bool:
 def _build_table(fit: FittedModel, model: LocationScale, summaries: FloatArray) -> pd.DataFrame:
     """Return `tabulate_influence` from the `summaries` that `_summarize_residuals` computes."""
     observations, (residual, weight, shortest) = fit.observations, summaries
-    # Each side of a skewed error is judged on its own scale.
-    skew = float(np.median(fit.draws.pooled.get("skew", 0.0)))
-    size, shortest_size = (np.abs(z) / (1 + np.sign(z) * skew) for z in (residual, shortest))
+    # Each side of a skewed error's mode is judged on its own scale.
+    skew, mode = (float(np.median(model.shape.get(name, 0.0))) for name in ("skew", "mode"))
+    size, shortest_size = (
+        np.abs(z) / (1 + np.sign(z) * skew) for z in (residual - mode, shortest - mode)
+    )
     # One extreme outlier makes ν tiny, and then σ is far below the spread of the inliers.
     robust_scale = max(1.0, np.median(size) / NORMAL_MAD)
     residual_df, tail = observations.n - observations.p, compute_outlier_tail(observations.n)

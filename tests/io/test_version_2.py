@@ -1,19 +1,69 @@
 """Files of format version 2 load completely, with the results of the release that wrote them."""
 
 import json
+from copy import deepcopy
 
+import h5py
+import numpy as np
 import pytest
 
 import jeffreys_t as jt
-from tests.io.data.version_2.generate import FIXTURE_DIRECTORY, compute_results
+from jeffreys_t.sampling.settings import SamplerSettings
+from tests.io.data.version_1 import generate as version_1
+from tests.io.data.version_2.generate import FIXTURE_DIRECTORY, compute_results, simulate_data
 from tests.io.test_version_1 import assert_same_results
 
 EXPECTED = json.loads((FIXTURE_DIRECTORY / "expected.json").read_text())
+SKEWED_NAMES = [name for name in EXPECTED if name.startswith("skew")]
+
+
+def load_fixture(name):
+    return jt.load(FIXTURE_DIRECTORY / f"{name}.nc")
+
+
+def assert_expected_results(fit, name):
+    if name not in SKEWED_NAMES:
+        assert_same_results(fit, compute_results(fit), EXPECTED[name])
+        return
+    expected = deepcopy(EXPECTED[name])
+    del expected["tables"]["means"], expected["tables"]["differences"]
+    summary = expected["tables"]["summary"]
+    if "median_Intercept" in summary["index"]:  # A derived row, which `predict` still gives.
+        index = summary["index"].index("median_Intercept")
+        del summary["index"][index]
+        row = {"x": [0.0], "flag": [False]}
+        actual = fit.predict(row, "line", weights=[1.0], group_effects="none").iloc[0]
+        assert actual.tolist() == pytest.approx(summary["data"].pop(index)[:3])
+    assert_same_results(fit, version_1.compute_results(fit), expected)
 
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_fixture_loads_with_the_same_results_and_saves_again(name, tmp_path):
-    fit = jt.load(FIXTURE_DIRECTORY / f"{name}.nc")
+    fit = load_fixture(name)
+    assert_expected_results(fit, name)
     fit.save(tmp_path / "fit.nc")
-    for loaded in (fit, jt.load(tmp_path / "fit.nc")):
-        assert_same_results(loaded, compute_results(loaded), EXPECTED[name])
+    assert_expected_results(jt.load(tmp_path / "fit.nc"), name)
+
+
+@pytest.mark.parametrize("name", SKEWED_NAMES)
+def test_coefficients_of_the_mode_are_never_taken_for_those_of_the_median(name):
+    fit = load_fixture(name)
+    for compute_result in (
+        lambda: fit.model,
+        lambda: fit.sensitivity(progressbar=False),
+        lambda: fit.regression.posterior.drop_row(0).sample(
+            SamplerSettings(), np.random.default_rng(0)
+        ),
+        lambda: fit.compute_marginal_means("flag"),
+    ):
+        with pytest.raises(ValueError, match=r"saved by an earlier release.*Fit the model again"):
+            compute_result()
+
+
+def test_new_skewed_fit_has_a_version_and_a_family_key_that_version_2_lacks(tmp_path):
+    fit = jt.fit("y ~ x", simulate_data(), family="skew_t", random_seed=0)
+    fit.save(tmp_path / "fit.nc")
+    with h5py.File(tmp_path / "fit.nc") as file:
+        assert file["jeffreys_t"].attrs["format_version"] > 2
+        assert json.loads(file["jeffreys_t/fit"].attrs["fit"])["family"] == "median_skew_t"
+    assert jt.load(tmp_path / "fit.nc").spec.family == fit.spec.family

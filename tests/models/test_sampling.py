@@ -23,6 +23,7 @@ from tests.references import (
     SCALE_SKEW_QUANTILES,
     assert_matches_reference,
     assert_quantiles_match,
+    compute_two_piece_mode,
 )
 
 SAMPLER_OPTIONS = {
@@ -76,6 +77,10 @@ def test_scale_and_skew_models_match_references():
                 jt.student_t_regression(formula, load(dataset), nu_min=1, **options)
         idata = pm.sample(chains=4, cores=1, random_seed=1, quiet=True)
     assert not idata.sample_stats["diverging"].any()
+    beta, sigma, nu, skew = (
+        idata.posterior[f"m2::{name}"].values for name in ("beta", "sigma", "nu", "skew")
+    )
+    beta[..., 0] += sigma * compute_two_piece_mode(nu, skew)
     for k, dataset in enumerate(arguments):
         assert_submodel_matches(idata.posterior, f"m{k}::", SCALE_SKEW_QUANTILES[dataset])
 

@@ -284,7 +284,7 @@ def get_panel_fit(formula, **options):
     [
         ("y ~ time + z", {"sigma": "~ time", "family": "skew_t"}),
         ("y ~ time + z + (1 + time | subject)", {}),
-        ("y ~ time + (1 + z || subject)", {"sigma": "~ C(subject)", "family": "skew_t", "nu": 5}),
+        ("y ~ time + (1 + z || subject)", {"sigma": "~ C(subject)", "family": "skew_t", "nu": 4}),
     ],
 )
 def test_every_plot_shows_all_observations_of_extended_models(formula, options):
@@ -318,7 +318,8 @@ def test_partial_residuals_are_rescaled_to_the_curve(ax):
 
 def test_skewed_censored_residuals_follow_the_fitted_distribution(ax):
     rng, x = np.random.default_rng(6), np.linspace(0, 2, 600)
-    y = np.abs(rng.normal(size=600)) * np.where(rng.random(600) < 0.8, 1.6, -0.4) * np.exp(x)
+    errors = np.abs(rng.normal(size=600)) * np.where(rng.random(600) < 0.8, 1.6, -0.4)
+    y = (errors - np.median(errors)) * np.exp(x)
     options = {"sigma": "~ x", "family": "skew_t", "nu": 100, "event": y < 5}
     fit = jt.fit("y ~ 1", {"x": x, "y": y.clip(max=5)}, **options, **FAST_OPTIONS)
     theoretical, actual = get_points(fit.plot_residuals(ax)).T

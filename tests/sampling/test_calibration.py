@@ -13,6 +13,7 @@ from jeffreys_t.regression import prepare_regression
 from jeffreys_t.sampling.posterior import Posterior
 from jeffreys_t.sampling.settings import SamplerSettings
 from tests.quadrature import compute_log_jeffreys, get_midpoints_and_widths
+from tests.references import compute_two_piece_mode
 from tests.sampling.specs import build_extended_spec
 
 NU_MIN, REPLICATES, RANKS = 0.7, 250, 20
@@ -56,7 +57,7 @@ def test_ranks_are_uniform_with_scale_model_or_skew(model):
             skew = rng.uniform(-1, 1)
             y = np.abs(errors) * np.where(2 * rng.random(35) < 1 + skew, 1 + skew, skew - 1)
             spec = build_extended_spec(X, y, family="skew_t", nu_min=NU_MIN)
-            true_values = [0, 0, 1, nu, skew]
+            true_values = [-compute_two_piece_mode(nu, skew), 0, 1, nu, skew]
         fractions.append(draw_rank_fractions(Posterior(spec), true_values, rng))
     assert stats.kstest(fractions, "uniform").pvalue.min() > 0.001
 

@@ -11,7 +11,12 @@ from jeffreys_t.sampling.posterior import Posterior
 from jeffreys_t.sampling.settings import SamplerSettings
 from tests.datasets import load
 from tests.quadrature import get_midpoints_and_widths
-from tests.references import PROBABILITIES, SCALE_SKEW_QUANTILES, assert_quantiles_match
+from tests.references import (
+    PROBABILITIES,
+    SCALE_SKEW_QUANTILES,
+    assert_quantiles_match,
+    compute_two_piece_mode,
+)
 from tests.sampling.specs import build_extended_spec
 
 SETTINGS = SamplerSettings(2500)
@@ -47,7 +52,7 @@ def integrate_on_grid(spec, size):
     data, single_cell = spec.observations, np.array([-0.5, 0.5])
     has_skew = "skew" in spec.parameter_names
     edges = [
-        0.3 + np.sinh(np.linspace(-9, 9, 3 * size + 1)) / 1000,
+        0.6 + np.sinh(np.linspace(-4, 4, 3 * size + 1)) / 7,
         np.sinh(np.linspace(-2, 2, size + 1)) * 0.8 - 0.4,
         single_cell if data.scale_design is None else np.sinh(np.linspace(-2, 2, size + 1)) * 0.6,
         np.linspace(-3, 6, size + 1) if has_skew else single_cell,
@@ -60,7 +65,8 @@ def integrate_on_grid(spec, size):
         data.adjusted_response, W - W.mean(), data.sqrt_weights, *data.bounds, strict=True
     ):
         scale = np.exp(log_sigma + slope * w) / weight
-        lower, upper = (y + below - beta) / scale, (y + above - beta) / scale
+        mode = beta + scale * compute_two_piece_mode(2, skew)
+        lower, upper = (y + below - mode) / scale, (y + above - mode) / scale
         if below == above:
             mass *= (2 + (lower / (1 + skew * np.sign(lower))) ** 2) ** -1.5 / scale
         else:
@@ -120,6 +126,8 @@ def test_draws_match_stan(dataset, response, predictors, family):
     draws = sample_spec(
         build_extended_spec(X, y, X[:, 1] if family == "t" else None, family, nu_min=1)
     )
+    if family == "skew_t":
+        draws["beta"][..., 0] += draws["sigma"] * compute_two_piece_mode(draws["nu"], draws["skew"])
     expected = SCALE_SKEW_QUANTILES[dataset].values()
     for actual, quantiles in zip(draws.stack_scalars(), expected, strict=True):
         assert_quantiles_match(actual, PROBABILITIES, quantiles, 0.01)

@@ -13,6 +13,7 @@ from tests.example_fits import (
     build_grouped_frame,
     get_structured_fit,
 )
+from tests.references import compute_two_piece_mode
 
 DATA = build_grouped_frame()
 NEW = build_grouped_frame(8, seed=5)
@@ -30,13 +31,13 @@ def compute_components(kind, data, with_effects=True):
         labels = posterior[dim].values
         return sum(np.outer(posterior[name].sel({dim: k}), columns[k] * ones) for k in labels)
 
-    mode = evaluate_predictor("beta", "term") + (data.o.values if "offset" in options else 0)
+    median = evaluate_predictor("beta", "term") + (data.o.values if "offset" in options else 0)
     for label in (
         posterior["group_effect"].values if with_effects and "group_sd" in posterior else ()
     ):
         column, factor, level = label.replace(" | ", "[").rstrip("]").split("[")
         covariate = columns[column] * (data[factor].astype(str).values == level)
-        mode += np.outer(posterior["group_effects"].sel(group_effect=label), covariate)
+        median += np.outer(posterior["group_effects"].sel(group_effect=label), covariate)
     if "sigma" in options:
         scale = np.exp(evaluate_predictor("log_sigma", "scale_term"))
     else:
@@ -46,7 +47,7 @@ def compute_components(kind, data, with_effects=True):
         posterior[name].values[:, None] if name in posterior else default
         for name, default in (("nu", 1e12), ("skew", 0.0))
     )
-    return mode, scale, nu, skew
+    return median + scale * compute_two_piece_mode(nu, skew), scale, nu, skew
 
 
 def compute_cdf(y, mode, scale, nu, skew):
@@ -111,12 +112,10 @@ def test_summary_has_a_labelled_row_for_each_scalar_but_no_group_effect():
     )
 
 
-def test_median_intercept_is_the_median_response_at_zero():
+def test_intercept_is_the_median_response_at_zero():
     fit = get_structured_fit("skewed")
-    row, medians = fit.summary().loc["median_Intercept"], fit.predict_draws({"x1": 0}, "line")
+    row = fit.summary().loc["Intercept"]
     np.testing.assert_allclose(row[:3], fit.predict({"x1": 0}, "line").iloc[0])
-    assert row["ess_bulk"] == pytest.approx(az.ess(medians.values[..., 0]))
-    assert fit.probability("median_Intercept > Intercept") == fit.probability("skew > 0")
 
 
 def test_group_effects_are_summarized_by_factor_level_and_column():

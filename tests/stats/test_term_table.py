@@ -11,6 +11,7 @@ from statsmodels.stats.anova import anova_lm
 
 import jeffreys_t as jt
 from tests.datasets import load
+from tests.references import compute_two_piece_mode
 
 SAMPLING = {"random_seed": 3, "progressbar": False}
 STACKLOSS = "stack_loss ~ Air_Flow + Water_Temp + Acid_Conc_"
@@ -135,6 +136,7 @@ def test_bayes_factor_matches_importance_sampling(frame, options):
             alpha, log_prior = 0, stats.norm.logpdf(values[:, 0])
         scale = np.exp(gamma @ np.vander(frame.x, gamma.shape[1], True).T) / np.sqrt(weights)
         z = (frame.y.to_numpy() - beta @ fit.observations.X.T) / scale
+        z -= compute_two_piece_mode(nu, alpha)
         terms = stats.t.logpdf(z / (1 + alpha * np.sign(z)), nu) - np.log(scale)
         if "event" in options:
             terms[:, ~frame.observed] = stats.t.logsf(z[:, ~frame.observed], nu)

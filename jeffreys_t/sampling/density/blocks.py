@@ -26,6 +26,11 @@ def choose_block_size(row_count: int) -> int:
     return _LANES * -(-row_count // (block_count * _LANES))
 
 
+def count_block_rows(row_count: int, size: int) -> FloatArray:
+    """Return how many of `row_count` rows each block of `size` holds."""
+    return np.minimum(np.arange(row_count, 0, -size, dtype=float), size)
+
+
 def split_into_blocks(columns: FloatArray, size: int) -> FloatArray:
     """Reshape (k, rows) to (blocks, k, size), padded with zeros, which add nothing to any sum."""
     k, row_count = columns.shape

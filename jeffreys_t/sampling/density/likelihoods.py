@@ -1,17 +1,18 @@
 """The log likelihood of one block of rows, as callbacks that any density can invoke.
 
 Row i has the residual r_i, the inverse scale `inputs[INVERSE_SCALE]` × c_i, and a two-piece t
-distribution, which is Student's t at α = 0. For a block of m rows, the caller allocates `inputs`
-and `outputs` of `HEADER_SIZE + 2 m` values, and runs
+distribution with the median 0, which is Student's t at α = 0. For a block of m rows, the caller
+allocates `inputs` and `outputs` of `HEADER_SIZE + 2 m` values, calls `write_parameters`, and runs
 `invoke_callback(likelihood, inputs, outputs, value)`, which overwrites `value[0]` and `outputs`.
 
-    part     inputs                                 outputs
-    header   INVERSE_SCALE, NU, SKEW, BLOCK_INDEX   DLOGP_DLOG_SCALE, DLOGP_DNU, DLOGP_DSKEW
-    next m   r_i                                    −(∂ log p / ∂r_i) / inputs[INVERSE_SCALE]
-    last m   c_i, or 1 for a constant scale         ∂ log p / ∂ log(scale of row i)
+    part     inputs                              outputs
+    header   parameters, BLOCK_INDEX, ROW_COUNT  DLOGP_DLOG_SCALE, DLOGP_DNU, DLOGP_DSKEW
+    next m   r_i                                 −(∂ log p / ∂r_i) / inputs[INVERSE_SCALE]
+    last m   c_i, or 1 for a constant scale      ∂ log p / ∂ log(scale of row i)
 
 For each point observation the caller adds log(inverse scale of the row) and the logarithm of the
-t density at 0, with their derivatives. Pad a block with r_i = 0 and a finite c_i > 0.
+t density at 0, with their derivatives. After `ROW_COUNT` rows, pad a block with r_i = 0 and a
+finite c_i > 0.
 """
 
 import math
@@ -25,12 +26,14 @@ from jeffreys_t.numerics.interval_probability import (
     compute_log_skewed_interval,
     tabulate_coefficients,
 )
+from jeffreys_t.numerics.two_piece_median import compute_two_piece_median
 from jeffreys_t.sampling.density.callback import OK, CompiledCallback, get_arguments, get_array_3d
 from jeffreys_t.utils.jit import compile_internal, compile_internal_simd
 from jeffreys_t.utils.typing import FloatArray
 
-HEADER_SIZE = 4
-INVERSE_SCALE, NU, SKEW, BLOCK_INDEX = range(HEADER_SIZE)
+HEADER_SIZE = 8
+INVERSE_SCALE, NU, SKEW, BLOCK_INDEX, ROW_COUNT = range(5)
+_MEDIAN, _DMEDIAN_DNU, _DMEDIAN_DSKEW = range(5, HEADER_SIZE)
 DLOGP_DLOG_SCALE, DLOGP_DNU, DLOGP_DSKEW = range(3)
 
 _MAX_SERIES_ARGUMENT = 0.004  # Of `compute_log1p_excess`.
@@ -39,8 +42,9 @@ _MAX_PARTIAL_PRODUCT = 1e50
 
 def build_point_likelihood(has_row_scales: bool, has_skew: bool) -> CompiledCallback:
     """Return the callback for point observations. Without either option it skips c_i and α."""
-    is_general = has_row_scales or has_skew
-    return CompiledCallback(_evaluate_general_points if is_general else _evaluate_points, 0, ())
+    if has_skew:
+        return CompiledCallback(_evaluate_skewed_points, 0, ())
+    return CompiledCallback(_evaluate_scaled_points if has_row_scales else _evaluate_points, 0, ())
 
 
 def build_interval_likelihood(bounds: FloatArray, has_skew: bool) -> CompiledCallback:
@@ -51,6 +55,34 @@ def build_interval_likelihood(bounds: FloatArray, has_skew: bool) -> CompiledCal
     """
     function = _evaluate_skewed_intervals if has_skew else _evaluate_symmetric_intervals
     return CompiledCallback(function, 0, (bounds,))
+
+
+@compile_internal
+def write_parameters(header: FloatArray, inverse_scale: float, nu: float, skew: float) -> None:
+    """Set the parameters of the following blocks, and invalidate the cache of `get_median`."""
+    header[INVERSE_SCALE], header[NU], header[SKEW] = inverse_scale, nu, skew
+    header[_MEDIAN] = math.nan
+
+
+@compile_internal
+def get_median(header: FloatArray) -> tuple[float, float, float]:
+    """Return `compute_two_piece_median`, cached in `header`. Symmetric models never compile it."""
+    if math.isnan(header[_MEDIAN]):
+        terms = compute_two_piece_median(header[NU], header[SKEW])
+        header[_MEDIAN], header[_DMEDIAN_DNU], header[_DMEDIAN_DSKEW] = terms
+    return header[_MEDIAN], header[_DMEDIAN_DNU], header[_DMEDIAN_DSKEW]
+
+
+@compile_internal
+def compute_log_median_interval(
+    z: float, below: float, above: float, header: FloatArray, table: FloatArray
+) -> tuple[float, float, float, float, float]:
+    """Return `compute_log_skewed_interval` for a `z` that is measured from the median."""
+    median, dmedian_dnu, dmedian_dskew = get_median(header)
+    log_p, dz, dlog_z, dnu, dskew = compute_log_skewed_interval(
+        z + median, below, above, header[SKEW], header[NU], table
+    )
+    return log_p, dz, dlog_z - dz * median, dnu + dz * dmedian_dnu, dskew + dz * dmedian_dskew
 
 
 @compile_internal_simd
@@ -103,42 +135,40 @@ def _evaluate_points(length: int, inputs: Any, outputs: Any, value: Any, data: A
 
 
 @compile_internal_simd
-def _scale_residuals(
-    residuals: FloatArray, row_factors: FloatArray, skew: float, out: FloatArray
-) -> None:
-    right, left = 1 / (1 + skew), 1 / (1 - skew)
-    for i in range(len(out)):
-        out[i] = residuals[i] * row_factors[i] * (right if residuals[i] > 0 else left)
-
-
-@compile_internal_simd
-def _scale_scores(
-    row_factors: FloatArray,
-    inverse_scale: float,
-    skew: float,
-    scores: FloatArray,
-    scaled: FloatArray,
-) -> float:
-    """Apply the chain rule to `scores`, and return ∂ log p / ∂α.
-
-    `scaled` holds the scaled residuals, and is overwritten by the derivatives in the log scales.
-    """
-    right, left, dlogp_dskew = 1 / (1 + skew), 1 / (1 - skew), 0.0
-    for i in range(len(scores)):
+def _evaluate_two_piece_t(x: FloatArray, shift: float, out: FloatArray) -> tuple[float, float]:
+    """Return the log likelihood at the residuals r_i·c_i + `shift` from the mode, and Σ scores."""
+    stop, row_count = (len(x) + HEADER_SIZE) // 2, int(x[ROW_COUNT])
+    residuals, row_factors = x[HEADER_SIZE:stop], x[stop:]
+    scores, scaled = out[HEADER_SIZE:stop], out[stop:]
+    inverse_scale, right, left = x[INVERSE_SCALE], 1 / (1 + x[SKEW]), 1 / (1 - x[SKEW])
+    for i in range(len(scaled)):
+        residual = residuals[i] * row_factors[i] + (shift if i < row_count else 0.0)
+        scaled[i] = residual * (right if residual > 0 else left)
+    log_likelihood = _evaluate_student_t(x, scaled, out, scores)
+    score_sum = dlogp_dlog_scale = dlogp_dskew = 0.0
+    for i in range(len(scaled)):
         signed_factor = right if scaled[i] > 0 else -left
-        scaled[i] *= inverse_scale * scores[i]
-        scores[i] *= row_factors[i] * abs(signed_factor)
-        dlogp_dskew += scaled[i] * signed_factor
-    return dlogp_dskew
+        dlogp_dskew += scaled[i] * scores[i] * signed_factor
+        score = scores[i] * abs(signed_factor)
+        scores[i] = score * row_factors[i]
+        scaled[i] = scores[i] * residuals[i] * inverse_scale  # The derivative in the log scale.
+        score_sum += score
+        dlogp_dlog_scale += scaled[i]
+    out[DLOGP_DLOG_SCALE], out[DLOGP_DSKEW] = dlogp_dlog_scale, dlogp_dskew * inverse_scale
+    return log_likelihood, score_sum
 
 
-def _evaluate_general_points(length: int, inputs: Any, outputs: Any, value: Any, data: Any) -> int:
+def _evaluate_scaled_points(length: int, inputs: Any, outputs: Any, value: Any, data: Any) -> int:
+    value[0], _ = _evaluate_two_piece_t(carray(inputs, length), 0.0, carray(outputs, length))
+    return OK
+
+
+def _evaluate_skewed_points(length: int, inputs: Any, outputs: Any, value: Any, data: Any) -> int:
     x, out = carray(inputs, length), carray(outputs, length)
-    stop = (len(x) + HEADER_SIZE) // 2
-    row_factors, scores, scaled = x[stop:], out[HEADER_SIZE:stop], out[stop:]
-    _scale_residuals(x[HEADER_SIZE:stop], row_factors, x[SKEW], scaled)
-    value[0] = _evaluate_student_t(x, scaled, out, scores)
-    out[DLOGP_DSKEW] = _scale_scores(row_factors, x[INVERSE_SCALE], x[SKEW], scores, scaled)
+    median, dmedian_dnu, dmedian_dskew = get_median(x)
+    value[0], score_sum = _evaluate_two_piece_t(x, median / x[INVERSE_SCALE], out)
+    out[DLOGP_DNU] -= score_sum * dmedian_dnu
+    out[DLOGP_DSKEW] -= score_sum * dmedian_dskew
     return OK
 
 
@@ -161,8 +191,8 @@ def _sum_interval_terms(
             if skew is None:
                 log_p, dz, dlog_z, dnu = compute_log_interval(z, below, above, nu, table)
             else:
-                log_p, dz, dlog_z, dnu, dskew = compute_log_skewed_interval(
-                    z, below, above, skew, nu, table
+                log_p, dz, dlog_z, dnu, dskew = compute_log_median_interval(
+                    z, below, above, x, table
                 )
                 out[DLOGP_DSKEW] += count * dskew
             total += count * log_p

@@ -27,16 +27,15 @@ from jeffreys_t.sampling.density.likelihoods import (
     DLOGP_DNU,
     DLOGP_DSKEW,
     HEADER_SIZE,
-    INVERSE_SCALE,
-    NU,
-    SKEW,
+    ROW_COUNT,
+    write_parameters,
 )
 from jeffreys_t.sampling.density.prior_table import evaluate_log_prior
 from jeffreys_t.utils.typing import FloatArray
 
 _LAYOUT, _NU_LOWER, _CONSTANTS, _LINEAR_TERM, _PRIOR_TABLE, _FIRST_GROUP = range(6)
 _POINT_COUNT, _LOG_CONSTANT, _SKEW_JACOBIAN_POWER = range(3)
-_BLOCKS, _SCALE_BLOCKS, _LIKELIHOOD, _GROUP_SIZE = range(4)
+_BLOCKS, _SCALE_BLOCKS, _ROW_COUNTS, _LIKELIHOOD, _GROUP_SIZE = range(5)
 
 
 class RowGroup(NamedTuple):
@@ -44,6 +43,7 @@ class RowGroup(NamedTuple):
 
     blocks: FloatArray  # The whitened columns, then the residuals at θ = 0.
     scale_blocks: FloatArray  # The columns of the scale slopes, then zeros; empty without slopes.
+    row_counts: FloatArray  # Of each block, without its padding.
     likelihood: CompiledCallback
 
 
@@ -96,17 +96,18 @@ def _evaluate_log_posterior(length: int, inputs: Any, outputs: Any, value: Any, 
     for group in range(_FIRST_GROUP, len(arguments), _GROUP_SIZE):
         blocks = get_array_3d(arguments[group + _BLOCKS])
         scale_blocks = get_array_3d(arguments[group + _SCALE_BLOCKS])
+        row_counts = get_vector(arguments[group + _ROW_COUNTS])
         likelihood = get_callback(arguments[group + _LIKELIHOOD])
         size = blocks.shape[2]
         stop = HEADER_SIZE + size
         rows, derivatives = np.empty(stop + size), np.empty(stop + size)
-        rows[INVERSE_SCALE], rows[NU], rows[SKEW] = inverse_scale, nu, skew
+        write_parameters(rows, inverse_scale, nu, skew)
         residuals, row_factors = rows[HEADER_SIZE:stop], rows[stop:]
         scores, scale_scores = derivatives[HEADER_SIZE:stop], derivatives[stop:]
         for i in range(size):
             row_factors[i] = 1.0
         for b in range(len(blocks)):
-            rows[BLOCK_INDEX] = b
+            rows[BLOCK_INDEX], rows[ROW_COUNT] = b, row_counts[b]
             compute_residuals(blocks, b, position, residuals)
             if len(scale_blocks):
                 compute_residuals(scale_blocks, b, position[p:], row_factors)

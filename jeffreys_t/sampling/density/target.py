@@ -7,11 +7,16 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from jeffreys_t.families import check_builtin_family
 from jeffreys_t.numerics.least_squares import iter_row_slices, solve_least_squares
 from jeffreys_t.numerics.student_t import LOG_SQRT_TWO_PI
 from jeffreys_t.observations import Observations
 from jeffreys_t.regression_spec import RegressionSpec
-from jeffreys_t.sampling.density.blocks import choose_block_size, split_into_blocks
+from jeffreys_t.sampling.density.blocks import (
+    choose_block_size,
+    count_block_rows,
+    split_into_blocks,
+)
 from jeffreys_t.sampling.density.callback import CompiledCallback
 from jeffreys_t.sampling.density.layout import ParameterLayout
 from jeffreys_t.sampling.density.likelihoods import (
@@ -63,6 +68,7 @@ class TargetDensity:
     @classmethod
     def from_spec(cls, spec: RegressionSpec) -> Self:
         """Return the density with orthonormal columns, centered at β = 0 and a constant scale."""
+        check_builtin_family(spec.family)
         data = spec.observations
         scale_basis = _whiten_scale_design(data.scale_design)
         _, basis = solve_least_squares(data.X, data.adjusted_response, data.sqrt_weights)
@@ -191,11 +197,12 @@ class TargetDensity:
 
     def compute_latent_weights(self, position: FloatArray, rows: Rows) -> FloatArray:
         """Return the expected latent weight of each of `rows`, taking intervals as points."""
+        nu, skew = self.compute_nu(position), self.compute_skew(position)
         z = self.compute_residuals(position, rows) / self.compute_theta_scale(position)
         if self.layout.has_auxiliary:
             z /= self.compute_row_scales(position, rows)
-            z /= 1 + self.compute_skew(position) * np.sign(z)
-        nu = self.compute_nu(position)
+            z -= self.spec.family.compute_mode({"nu": nu, "skew": skew})
+            z /= 1 + skew * np.sign(z)
         return (nu + 1) / (nu + z * z)
 
     def build_position(self, theta: FloatArray, sigma: float, nu: float) -> FloatArray:
@@ -260,11 +267,11 @@ class TargetDensity:
     def split_into_shards(self, cell_count: int) -> list[CompiledCallback]:
         """Return terms that sum to `density`: the global terms, then `cell_count` values each."""
         shards = [self.global_density]
-        for blocks, scale_blocks, likelihood in self.row_groups:
+        for blocks, scale_blocks, row_counts, likelihood in self.row_groups:
             for run in iter_row_slices(len(blocks), blocks[0].size, cell_count):
                 arrays: Any = likelihood.arguments
                 subset = replace(likelihood, arguments=tuple(array[run] for array in arrays))
-                group = RowGroup(blocks[run], scale_blocks[run], subset)
+                group = RowGroup(blocks[run], scale_blocks[run], row_counts[run], subset)
                 shards.append(build_log_posterior(self.layout, self.nu_lower, None, [group]))
         return shards
 
@@ -299,7 +306,7 @@ class TargetDensity:
             blocks[run] = split_into_blocks(rows.columns, size)
             if slope_count:
                 scale_blocks[run, :-1] = split_into_blocks(rows.scale_columns, size)
-        return RowGroup(blocks, scale_blocks, likelihood)
+        return RowGroup(blocks, scale_blocks, count_block_rows(len(indices), size), likelihood)
 
     def _build_interval_group(self, indices: IndexArray) -> RowGroup:
         """Merge duplicate rows, which are common, since interval probabilities are expensive."""

@@ -20,7 +20,8 @@ from jeffreys_t.utils.typing import FloatArray, IndexArray
 _SLICE_WIDTH = 6.0  # In standard deviations under normal errors.
 MAX_SHRINKAGES = 100
 _MAX_PARTIAL_PRODUCT = 1e50
-# Rows of the work array, in units of each row's scale. `_SLOPE` is the derivative in the effect.
+# Rows of the work array, in units of each row's scale. `_RESIDUAL` is measured from the mode, and
+# `_SLOPE` is the derivative in the effect.
 _RESIDUAL, _SLOPE, _PRECISION, _BELOW, _ABOVE, _WORK_ROWS = range(6)
 
 
@@ -39,6 +40,7 @@ class Errors(NamedTuple):
     inverse_scales: FloatArray
     nu: float
     skew: float
+    median: float  # Of a standardized error, measured from its mode.
 
 
 @compile_internal
@@ -55,7 +57,7 @@ def _gather_rows(
     for i in range(count - start):
         row = levels.rows[start + i]
         inverse_scale = errors.inverse_scales[row]
-        work[_RESIDUAL, i] = residuals[row] * inverse_scale
+        work[_RESIDUAL, i] = residuals[row] * inverse_scale + errors.median
         work[_SLOPE, i], work[_PRECISION, i] = levels.values[start + i] * inverse_scale, 1.0
         point_count += row < levels.first_interval_row
         if bounds is not None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jeffreys_t.numerics.two_piece_median import compute_two_piece_median
 from jeffreys_t.sampling.density.blocks import apply_exp, compute_residuals
 from jeffreys_t.sampling.factors.joint_step import JointRows, update_jointly
 from jeffreys_t.sampling.factors.level_steps import MAX_SHRINKAGES, Errors, Levels, update_levels
@@ -68,7 +69,8 @@ def compute_errors(workspace: Workspace, position: FloatArray) -> Errors:
     for i in range(len(inverse_scales)):
         inverse_scales[i] = inverse_sigma * (inverse_scales[i] if has_slopes else 1.0)
     skew = math.tanh(position[layout.skew_start]) if layout.skew_start < layout.log_sigma else 0.0
-    return Errors(inverse_scales, workspace.nu_lower + math.exp(position[layout.u]), skew)
+    nu = workspace.nu_lower + math.exp(position[layout.u])
+    return Errors(inverse_scales, nu, skew, compute_two_piece_median(nu, skew)[0] if skew else 0.0)
 
 
 @compile_internal

@@ -18,6 +18,7 @@ from jeffreys_t.numerics.linear_algebra import (
     solve_hyperplane,
     solve_upper,
 )
+from jeffreys_t.numerics.two_piece_median import compute_two_piece_median
 from jeffreys_t.sampling.density.blocks import apply_exp
 from jeffreys_t.sampling.density.layout import ParameterLayout
 from jeffreys_t.sampling.gibbs.metropolis import Density, draw_index, evaluate_density
@@ -37,6 +38,26 @@ class LatentRows(NamedTuple):
     pivot_count: int  # Proposals in each sweep.
     nu_lower: float
     sigma_df: float
+
+
+@compile_internal
+def subtract_modes(inputs: LatentRows, layout: ParameterLayout, position: FloatArray) -> LatentRows:
+    """Return `inputs` with the residuals measured from each error's mode, where its ridge lies."""
+    if layout.skew_start == layout.log_sigma:
+        return inputs
+    nu, skew = (
+        inputs.nu_lower + math.exp(position[layout.u]),
+        math.tanh(position[layout.skew_start]),
+    )
+    columns, scales = (
+        inputs.columns.copy(),
+        np.full(inputs.columns.shape[1], position[layout.log_sigma]),
+    )
+    for j in range(len(inputs.scale_columns)):
+        add_multiple(scales, position[layout.p + j], inputs.scale_columns[j])
+    apply_exp(scales)
+    add_multiple(columns[layout.p], compute_two_piece_median(nu, skew)[0], scales)
+    return LatentRows(columns, *inputs[1:])
 
 
 @compile_inline

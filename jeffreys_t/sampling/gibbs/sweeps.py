@@ -6,6 +6,7 @@ from jeffreys_t.sampling.gibbs.hamiltonian import Metric, make_hamiltonian_step
 from jeffreys_t.sampling.gibbs.latent_weights import (
     LatentRows,
     make_pivot_steps,
+    subtract_modes,
     update_coefficients,
 )
 from jeffreys_t.sampling.gibbs.metropolis import (
@@ -47,9 +48,10 @@ def run_sweeps(
         for k in range(len(powers)):
             value = log_densities[k]
             if rows is not None:
-                value = update_coefficients(density, rows, powers[k], states[k], value, rng)
+                shifted = subtract_modes(rows, density.layout, states[k])
+                value = update_coefficients(density, shifted, powers[k], states[k], value, rng)
                 if k == 0:  # Tempering flattens the ridges.
-                    value = make_pivot_steps(density, rows, states[k], value, rng)
+                    value = make_pivot_steps(density, shifted, states[k], value, rng)
             if metric is not None:
                 value = make_hamiltonian_step(
                     density, metric, step_sizes[k:], powers[k], states[k], rng

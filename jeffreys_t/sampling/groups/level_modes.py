@@ -47,6 +47,8 @@ def _search_term(target: GroupTarget, term_index: int, vector: FloatArray) -> li
     residuals = target.compute_residuals(vector) / observations.sqrt_weights
     scales = target.scale_basis.compute_relative_scales(vector[target.layout.scale_slopes])
     scales = scales * shape["sigma"] / observations.sqrt_weights
+    error_modes = scales * target.spec.family.compute_mode(shape)
+    residuals -= error_modes
     if observations.resolution is not None:
         scales = np.hypot(scales, observations.resolution / np.sqrt(12))
     # A censored row pulls only while the linear predictor is on the wrong side of its limit.
@@ -120,7 +122,7 @@ def _search_term(target: GroupTarget, term_index: int, vector: FloatArray) -> li
             int(suspects[j]),
             rows[own := slice(starts[j], starts[j] + counts[j])],
             shifts[is_mode[:, j], j] - shifts[0, j],
-            residuals[own] - shifts[0, j],
+            residuals[own] + error_modes[rows[own]] - shifts[0, j],
             float(precisions[0, j] ** -0.5 * (1 + 1 / nu)),
             bool(is_deep[j]),
         )

@@ -1,6 +1,5 @@
 """The compiled log posterior of a model with group effects, in the coordinates of `layout`."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,6 @@ from jeffreys_t.sampling.density.callback import (
     invoke_callback,
 )
 from jeffreys_t.sampling.groups.covariance_prior import add_log_priors
-from jeffreys_t.sampling.groups.layout import LOG_RHO, SKEW
 from jeffreys_t.utils.jit import compile_internal_simd
 from jeffreys_t.utils.typing import FloatArray
 
@@ -35,7 +33,6 @@ class PosteriorArguments(NamedTuple):
     # Unless empty: a counter, then rows that get the vector and, if wide enough, each shift's log
     # term, the residuals and the derivatives in the linear predictor.
     records: FloatArray
-    skew_shear: FloatArray  # `GroupTarget.skew_shear`.
     # `evaluate_folded_levels` follows, if there are such levels.
 
 
@@ -87,9 +84,8 @@ def evaluate_log_posterior(dimension: int, inputs: Any, outputs: Any, value: Any
         row_inputs[i] = x[i]
     for i in range(n):
         residuals[i] = columns[p, i]
-    shear, rho, skew = get_vector(arguments[7]), math.exp(x[LOG_RHO]), math.tanh(x[SKEW])
     for j in range(p):
-        add_multiple(residuals, rho * skew * shear[j] - x[first_coefficient + j], columns[j])
+        add_multiple(residuals, -x[first_coefficient + j], columns[j])
     for c in range(len(covariates)):
         _subtract_effects(residuals, covariates[c], indices[c], x)
     rows = get_callback(arguments[0])
@@ -101,9 +97,6 @@ def evaluate_log_posterior(dimension: int, inputs: Any, outputs: Any, value: Any
         invoke_callback(get_callback(arguments[_FOLDED_LEVELS]), x, gradient, work)
     for j in range(p):
         gradient[first_coefficient + j] = -compute_dot(columns[j], residual_bar)
-    shear_bar = -rho * compute_dot(shear, gradient[first_coefficient:])
-    gradient[LOG_RHO] += shear_bar * skew
-    gradient[SKEW] += shear_bar * (1 - skew * skew)
     for c in range(len(covariates)):
         _scatter_scores(residual_bar, covariates[c], indices[c], gradient)
     value[0] = work[0] + add_log_priors(get_matrix(arguments[1]), sizes[3], x, gradient)

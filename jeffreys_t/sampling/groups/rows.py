@@ -27,10 +27,9 @@ from jeffreys_t.sampling.density.likelihoods import (
     DLOGP_DNU,
     DLOGP_DSKEW,
     HEADER_SIZE,
-    INVERSE_SCALE,
-    NU,
+    ROW_COUNT,
+    write_parameters,
 )
-from jeffreys_t.sampling.density.likelihoods import SKEW as SKEW_INPUT
 from jeffreys_t.sampling.density.prior_table import evaluate_log_prior, tabulate_prior
 from jeffreys_t.sampling.groups.layout import LOG_RHO, NU_EXCESS, SCALE_SLOPES, SKEW, GroupLayout
 from jeffreys_t.utils.typing import FloatArray, IndexArray
@@ -115,7 +114,7 @@ def evaluate_rows(dimension: int, inputs: Any, outputs: Any, value: Any, data: A
 
     capacity = HEADER_SIZE + 2 * min(_BLOCK_SIZE, d - count)
     block, derivatives = np.empty(capacity), np.empty(capacity)
-    block[INVERSE_SCALE], block[NU], block[SKEW_INPUT] = inverse_scale, nu, skew
+    write_parameters(block, inverse_scale, nu, skew)
     for kind in range(len(arguments) - 3):
         first, stop = (point_count, d - count) if kind else (0, point_count)
         size = min(_BLOCK_SIZE, stop - first)
@@ -125,6 +124,7 @@ def evaluate_rows(dimension: int, inputs: Any, outputs: Any, value: Any, data: A
             row_factors[i] = 1.0
         for start in range(first, stop, _BLOCK_SIZE):
             end, block[BLOCK_INDEX] = min(start + size, stop), (start - first) // _BLOCK_SIZE
+            block[ROW_COUNT] = end - start
             source, destination = x[count + start : count + end], gradient[count + start :]
             for i in range(len(source)):
                 residuals[i] = source[i]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from jeffreys_t.families import check_builtin_family
 from jeffreys_t.group_terms import split_covariance_roots
 from jeffreys_t.numerics.least_squares import compute_r_factor, invert_upper
 from jeffreys_t.observations import Observations
@@ -21,8 +22,6 @@ from jeffreys_t.sampling.groups.layout import LOG_RHO, NU_EXCESS, SKEW, GroupLay
 from jeffreys_t.sampling.groups.log_posterior import PosteriorArguments, evaluate_log_posterior
 from jeffreys_t.sampling.groups.rows import ScaleBasis, build_row_density
 from jeffreys_t.utils.typing import FloatArray, IndexArray
-
-_MODE_SHIFT_PER_SKEW = 1.2  # 4f(0)·σ/ρ, from the Fisher information, at a typical ν.
 
 
 class LevelModes(NamedTuple):
@@ -48,7 +47,7 @@ class Records(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class GroupTarget:
-    """The posterior in the coordinates of `layout`: β = center + basis·(θ − ρα·skew_shear)."""
+    """The posterior in the coordinates of `layout`: β = center + basis·θ."""
 
     layout: GroupLayout
     center: FloatArray
@@ -58,6 +57,7 @@ class GroupTarget:
     @classmethod
     def from_spec(cls, spec: RegressionSpec) -> GroupTarget:
         """Whiten X, and center β at the median response if X has a constant column."""
+        check_builtin_family(spec.family)
         observations = spec.observations
         X, center = observations.X, np.zeros(observations.p)
         for j in np.flatnonzero((X[0] == X).all(axis=0))[:1]:
@@ -82,13 +82,6 @@ class GroupTarget:
     @cached_property
     def scale_basis(self) -> ScaleBasis:
         return ScaleBasis.from_observations(self.observations)
-
-    @cached_property
-    def skew_shear(self) -> FloatArray:
-        """The whitened coefficients of a shift of the mode that is orthogonal to the skewness α."""
-        if "skew" not in self.spec.family.shape_names:
-            return np.zeros(self.observations.p)
-        return _MODE_SHIFT_PER_SKEW * self._columns[0][:, : self.observations.p].sum(axis=0)
 
     @cached_property
     def unwhitenings(self) -> list[FloatArray]:
@@ -184,7 +177,6 @@ class GroupTarget:
             effect_indices=np.ascontiguousarray(indices[order, p:].T, np.int64).view(np.float64),
             sizes=np.array(sizes, dtype=float),
             records=np.empty((0, 0)),
-            skew_shear=self.skew_shear,
         )
         if not folded:
             return CompiledCallback(evaluate_log_posterior, layout.dimension, arguments)
@@ -221,11 +213,7 @@ class GroupTarget:
 
     def compute_residuals(self, vector: FloatArray) -> FloatArray:
         """Return the weighted residuals at `vector`."""
-        sheared = vector.copy()
-        sheared[self.layout.coefficients] -= (
-            np.exp(vector[LOG_RHO]) * np.tanh(vector[SKEW]) * self.skew_shear
-        )
-        return self.response - self.design @ sheared
+        return self.response - self.design @ vector
 
     def unfold_levels(self, records: Records, rng: np.random.Generator) -> FloatArray:
         """Return the vectors with each folded level moved to a mode, drawn by its log terms."""
@@ -248,8 +236,7 @@ class GroupTarget:
         """Return the unknown parameters by name, at `vectors` of shape (..., dimension)."""
         layout, batch = self.layout, vectors.shape[:-1]
         values, rho = self.compute_shape(vectors), np.exp(vectors[..., LOG_RHO, None, None])
-        shift = rho[..., 0] * values["skew"][..., None] * self.skew_shear
-        values["beta"] = self.center + (vectors[..., layout.coefficients] - shift) @ self.basis.T
+        values["beta"] = self.center + vectors[..., layout.coefficients] @ self.basis.T
         if self.observations.scale_design is not None:
             slopes = vectors[..., layout.scale_slopes]
             values["log_sigma"] = self.scale_basis.map_coefficients(np.log(values["sigma"]), slopes)

@@ -36,7 +36,6 @@ _POWER_ITERATIONS = 5
 _MAX_HYPERPLANES, _HYPERPLANE_OPERATIONS = 8, 1e7
 _MAX_SCALE_GROUPS = 12
 _INITIAL_SKEW = 0.8
-_MODE_SHIFT_PER_SKEW = -1.6  # The mode less the mean of a two-piece normal, in units of ασ.
 _MAX_RESTARTS = 8
 MAX_OUTLIER_WEIGHT = 0.25
 MIN_REGIME_FRACTION = 0.15
@@ -74,11 +73,8 @@ def iter_initial_points(subsample: Subsample, exact_fit_indices: IndexArray) -> 
 def _iter_skewed_points(subsample: Subsample, symmetric: InitialPoint) -> Iterator[LazyPoint]:
     """Yield `symmetric` skewed each way: residuals with short tails have a mode at each end."""
     layout = subsample.target.layout
-    constant_fit = subsample.columns[:-1] @ subsample.sqrt_counts**2
     for skew in (-_INITIAL_SKEW, _INITIAL_SKEW):
         position = symmetric.position.copy()
-        shift = _MODE_SHIFT_PER_SKEW * skew * math.exp(position[layout.log_sigma])
-        position[layout.theta] += shift * constant_fit
         position[layout.skew] = math.atanh(skew)
         yield partial(InitialPoint, position, symmetric.R)
 

@@ -8,6 +8,7 @@ from jeffreys_t import priors
 from jeffreys_t.sampling.density.blocks import apply_exp
 from jeffreys_t.sampling.modes import volume
 from jeffreys_t.sampling.posterior import Posterior
+from tests.references import compute_two_piece_mode
 from tests.sampling.specs import build_extended_spec
 
 RNG = np.random.default_rng(0)
@@ -38,6 +39,7 @@ def compute_log_likelihood(data, values, nu):
         values["sigma"] if "sigma" in values else np.exp(data.scale_design @ values["log_sigma"])
     )
     scales, residuals = sigma / data.sqrt_weights, data.adjusted_response - data.X @ values["beta"]
+    residuals -= scales * compute_two_piece_mode(nu, skew)
     z, lower, upper = ((residuals + shift) / scales for shift in (0, *data.bounds))
     left = [(1 - skew) * stats.t.cdf(np.minimum(x, 0) / (1 - skew), nu) for x in (lower, upper)]
     right = [(1 + skew) * stats.t.sf(np.maximum(x, 0) / (1 + skew), nu) for x in (lower, upper)]
