@@ -261,6 +261,13 @@ def test_rows_sorted_by_censoring_are_not_tested(keys):
     assert not list_violations(fit)
 
 
+def test_lifetimes_sorted_within_doses_are_not_tested():
+    data = simulate_frame(120).assign(dose=np.arange(120) // 6, event=lambda d: d.error < 0.5)
+    data["y"] = data.error.clip(upper=0.5) - 0.1 * data.dose
+    fit = jt.fit("y ~ dose", data.sort_values(["dose", "y"]), event="event", **NORMAL)
+    assert np.isnan(fit.check_assumptions().loc["independence", "statistic"])
+
+
 def test_spline_is_not_advised_twice():
     data = simulate_frame(300).assign(t=np.arange(300), y=lambda d: 2 * np.sin(d.t / 6) + d.error)
     remedy = get_remedy(jt.fit("y ~ bs(t, df=5)", data, **NORMAL), "independence")

@@ -13,6 +13,7 @@ _MAX_TIED_FRACTION = 0.1  # Of the times within levels.
 _GRID_TOLERANCE = 0.1  # Relative to the smallest step.
 # The fraction of the changes between adjacent rows that have the same sign in a sorted column.
 _MIN_SORTED_FRACTION = 0.85
+_MIN_CELL_PAIR_FRACTION = 0.25  # Cells with fewer of the pairs may be sorted by chance.
 
 
 class Factor(NamedTuple):
@@ -95,14 +96,17 @@ def _follows_response(
 ) -> bool:
     """Return whether the rows are sorted by the response or by its censoring.
 
-    They may be sorted as a whole or within each cell of `factors`. Any residuals are then
-    correlated. A response that grows with a sorted predictor, such as time, was not sorted itself.
+    They may be sorted as a whole, within each cell of `factors`, or where `columns` are equal too.
+    Any residuals are then correlated. A response that grows with a sorted predictor, such as time,
+    was not sorted itself.
     """
     observations, order = fit.observations, sequence.order
-    is_same_cell = sequence.is_pair.copy()
-    for factor in factors:
-        is_same_cell &= np.diff(factor.level_indices[order]) == 0
-    for is_pair in sequence.is_pair, is_same_cell:
+    masks = [sequence.is_pair]
+    for keys in [factor.level_indices for factor in factors], columns.values():
+        masks.append(np.all([masks[-1], *(np.diff(key[order]) == 0 for key in keys)], axis=0))
+    for is_pair in masks:
+        if is_pair.sum() < _MIN_CELL_PAIR_FRACTION * sequence.is_pair.sum():
+            break
         first, second = order[:-1][is_pair], order[1:][is_pair]
         if (sides := observations.censored) is not None:
             changes = sides[second] - sides[first]
