@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from jeffreys_t.draws import Draws
+from jeffreys_t.fitted_model import add_whitened_covariances
 from jeffreys_t.guard import ProprietyReport
 from jeffreys_t.regression import ModelOptions, Regression, prepare_regression
 from jeffreys_t.results.fit import Fit
@@ -143,7 +144,8 @@ def load(path: str | os.PathLike[str], context: Mapping[str, Any] | None = None)
 
     regression, draws, idata = load_model(path, context)
     loaded = Fit(regression, draws)
-    vars(loaded)["idata"] = idata  # Fills the cached property, to keep the user's additions.
+    # This fills the cached property, to keep the user's additions.
+    vars(loaded)["idata"] = add_whitened_covariances(idata, loaded)
     return loaded
 
 

@@ -71,7 +71,7 @@ class FittedModel:
 
     @cached_property
     def idata(self) -> "xr.DataTree":
-        """The draws as ArviZ takes them: a variable for each of `spec.parameter_names`."""
+        """The draws as ArviZ takes them: the parameters, and every free variable of `model`."""
         import xarray as xr
 
         draws, observations, axes = self.draws, self.observations, ("chain", "draw")
@@ -94,7 +94,7 @@ class FittedModel:
                 {"obs": build_obs_coordinate(observations.index)},
             ),
         }
-        return xr.DataTree.from_dict(groups)
+        return add_whitened_covariances(xr.DataTree.from_dict(groups), self)
 
     @cached_property
     @track_progress("Building the model")
@@ -103,3 +103,23 @@ class FittedModel:
         from jeffreys_t.models import build_model
 
         return build_model(self.regression)
+
+
+def add_whitened_covariances(idata: xr.DataTree, fit: FittedModel) -> xr.DataTree:
+    """Add each group term's RΣRᵀ to the posterior in `idata`, unless it is there; return `idata`.
+
+    They are free variables of `fit.model`, and PyMC's functions require draws of all of those.
+    """
+    import xarray as xr
+
+    observations, shape = fit.observations, fit.draws.shape
+    coords = {"chain": np.arange(shape[0]), "draw": np.arange(shape[1])}
+    for k, term in enumerate(observations.groups):
+        name = f"whitened_cov_{k}"
+        if "posterior" in idata and name not in idata["posterior"]:
+            root = fit.distribution.location_scale.term_draws[k].covariance_root
+            root = term.compute_whitening(observations.sqrt_weights) @ root
+            values = (root @ root.mT).reshape(*shape, *root.shape[1:])
+            dims = *coords, f"{name}_dim_0", f"{name}_dim_1"  # As `pm.sample` names them.
+            idata["posterior"][name] = xr.DataArray(values, coords, dims)
+    return idata
