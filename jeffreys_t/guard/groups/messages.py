@@ -179,9 +179,4 @@ def _describe_perfect_fit(problem: GroupProblem, singularity: Singularity) -> st
             size = format_count(max_size, "observation")
             text += f", because no level of {term.factor!r} has more than {size}"
             break
-    if singularity.net_excess < singularity.subspace_exponent:
-        return (
-            f"{text}. The data do not bound σ away from 0. The prior of a correlated term may keep "
-            "the mass there finite, but it would determine σ, so the model is treated as improper."
-        )
     return f"{text}, so the posterior has infinite mass near σ = 0."

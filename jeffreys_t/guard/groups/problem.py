@@ -293,7 +293,8 @@ class GroupProblem(ProprietyProblem):
         """A singularity that violates no observation and that the priors do not outweigh."""
         if self.log_sigma_exponent == math.inf:
             return None
-        return next((item for item in self._iter_perfect_fits() if item.net_excess >= 0), None)
+        fits = self._iter_perfect_fits()
+        return next((item for item in fits if item.net_excess >= item.subspace_exponent), None)
 
     def _iter_perfect_fits(self) -> Iterator[Singularity]:
         if hyperplane := self._fixed_bounds.perfect_fit:
@@ -340,7 +341,7 @@ class GroupProblem(ProprietyProblem):
     ) -> Singularity:
         terms = self.observations.groups
         dimensions = Counter(k for k, _ in columns)
-        subspace_exponent = sum((terms[k].column_count - 1) * d for k, d in dimensions.items())
+        subspace_exponent = sum(d * (terms[k].column_count - d) for k, d in dimensions.items())
         prior_exponent = self._compute_prior_exponent(columns)
         return Singularity(columns, fit, prior_exponent, subspace_exponent, row_mask)
 

@@ -146,10 +146,13 @@ def test_correlated_term_is_refused_only_by_the_necessary_condition():
     y[72:] += rng.normal(size=48)
     frame, formula = pd.DataFrame({"g": g, "x": x, "y": y}), "y ~ x + (1 + x | g)"
     report = jt.check_propriety(formula, frame)
-    assert (report.nu_threshold, report.nu_min) == pytest.approx((46 / 48, 1.1))
-    assert jt.check_propriety(formula, frame, nu_min=0.95).verdict == "improper"
-    assert jt.check_propriety(formula, frame, nu_min=0.98).verdict == "not refuted"
-    assert jt.check_propriety("y ~ x + (x || g)", frame, nu_min=0.98).verdict == "improper"
+    assert (report.nu_threshold, report.nu_min) == pytest.approx(((72 - 24) / 48, 1.1))
+    assert jt.check_propriety(formula, frame, nu_min=0.98).verdict == "improper"
+    assert jt.check_propriety(formula, frame, nu_min=1.02).verdict == "not refuted"
+    # Aligning a 4 × 4 covariance with the plane of the first two columns costs σ⁴.
+    frame["w"], frame["z"] = rng.normal(size=(2, 120))
+    report = jt.check_propriety("y ~ x + (1 + x + w + z | g)", frame)
+    assert report.nu_threshold == pytest.approx((72 - 24 - 4) / 48)
 
 
 @pytest.mark.parametrize("family", ["normal", "t"])
@@ -160,7 +163,7 @@ def test_correlated_term_is_refused_only_by_the_necessary_condition():
         ("y ~ C(h) + (1 | g) + (1 | h)", "X span the effects of (1 | h)", "Drop (1 | h)"),
         ("y ~ x:C(h) + (0 + x | h)", "X span the effects of (0 + x | h)", "Drop (0 + x | h)"),
         ("mu ~ x + (1 | g) + (1 | h)", "fit all 120 observations exactly", "Drop (1 | g)"),
-        ("y ~ x + (1 + x | pair)", "treated as improper", "such as (1 | pair)"),
+        ("y ~ x + (1 + x | pair)", "more than 2 observations, so the", "such as (1 | pair)"),
     ],
 )
 def test_structural_refusal_names_the_term(formula, expected_text, expected_remedy, family):
