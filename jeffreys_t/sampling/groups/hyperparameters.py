@@ -38,7 +38,9 @@ class HyperparameterArguments(NamedTuple):
 
     inner: CompiledCallback
     template: FloatArray  # The inner vector, with the values of its constant entries.
-    slots: FloatArray  # For each hyperparameter its index, and `GroupLayout.constraints`.
+    slots: (
+        FloatArray  # For each hyperparameter its index, its constraint and `GroupLayout.is_angle`.
+    )
     curves: FloatArray  # Coefficients of 1, s, softplus(s)², −softplus(−s)² and asinh(s).
     factor: FloatArray  # Of the correlation of the hyperparameters' scores and the border's z.
     border_start: FloatArray
@@ -77,6 +79,10 @@ def evaluate_hyperparameter_map(
         x[index] = raw[j]
         if constraint == DIAGONAL:
             x[index], log_jacobian = math.exp(raw[j]), log_jacobian + raw[j]
+        elif slots[j, 2]:
+            x[index] = x[constraint] * math.tanh(raw[j])
+            x[constraint] /= math.cosh(raw[j])
+            log_jacobian += math.log(x[constraint])
         elif constraint >= 0:
             x[index] *= math.hypot(1, x[constraint])
             log_jacobian += math.log(math.hypot(1, x[constraint]))
@@ -96,6 +102,12 @@ def evaluate_hyperparameter_map(
         raw_bar = x_bar[index]
         if constraint == DIAGONAL:
             raw_bar = raw_bar * x[index] + 1
+        elif slots[j, 2]:
+            tanh, cosh = math.tanh(raw[j]), math.cosh(raw[j])
+            remainder_bar = x_bar[constraint] + 1 / x[constraint]
+            raw_bar = x[constraint] * (x_bar[index] / cosh - remainder_bar * tanh)
+            x_bar[constraint] = x_bar[index] * tanh + remainder_bar / cosh
+            x[constraint] *= cosh
         elif constraint >= 0:
             square = 1 + x[constraint] ** 2
             x_bar[constraint] += (raw_bar * x[index] + 1) * x[constraint] / square
@@ -119,10 +131,11 @@ class HyperparameterMap(NamedTuple):
         factor = np.eye(count + layout.border_count * has_z)
         size = min(len(factor), len(self.factor))
         factor[:size, :size] = self.factor[:size, :size]
+        slots = layout.hyperparameter_indices, layout.constraints, layout.is_angle
         arguments = HyperparameterArguments(
             inner,
             layout.template,
-            np.column_stack([layout.hyperparameter_indices, layout.constraints]).astype(float),
+            np.column_stack(slots).astype(float),
             np.ascontiguousarray(self.curves),
             factor,
             np.array([layout.border.start], dtype=float),

@@ -15,7 +15,7 @@ import numpy as np
 from jeffreys_t.group_terms import GroupTerm
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.utils.jit import compile_internal
-from jeffreys_t.utils.typing import FloatArray, IndexArray
+from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 LOG_RHO, NU_EXCESS, SKEW, SCALE_SLOPES = range(4)
 SEPARATE, BORDER, PRIMARY = range(3)  # The role of a term in the transport map.
@@ -137,6 +137,19 @@ class GroupLayout:
         return np.array(list(self._hyperparameters.values()))
 
     @cached_property
+    def is_angle(self) -> BoolArray:
+        """The mask of hyperparameters that are the atanh of a partial correlation.
+
+        The diagonal entry of their row of M is sampled as the row's log norm, which removes the
+        funnel where several eigenvalues approach 0. With two columns that funnel is mild, and the
+        entries of M are nearer to normal.
+        """
+        is_polar = np.zeros(self.separate.start, dtype=bool)
+        for term in self.terms:
+            is_polar[term.factor] = term.column_count > 2
+        return is_polar[self.hyperparameter_indices] & (self.constraints >= 0)
+
+    @cached_property
     def template(self) -> FloatArray:
         """The vector with log ν in place of u if ν is fixed, and zeros elsewhere."""
         x = np.zeros(self.dimension)
@@ -154,8 +167,11 @@ class GroupLayout:
         x, indices = self.template.copy(), self.hyperparameter_indices
         x[indices] = values
         x[indices[self.constraints == DIAGONAL]] = np.exp(values[self.constraints == DIAGONAL])
-        is_below = self.constraints >= 0
-        x[indices[is_below]] *= np.hypot(1, x[self.constraints[is_below]])
+        is_scaled = (self.constraints >= 0) & ~self.is_angle
+        x[indices[is_scaled]] *= np.hypot(1, x[self.constraints[is_scaled]])
+        for j in np.flatnonzero(self.is_angle):
+            x[indices[j]] = x[self.constraints[j]] * np.tanh(values[j])
+            x[self.constraints[j]] /= np.cosh(values[j])
         return x
 
 

@@ -31,6 +31,7 @@ def assert_matches_grid(draws, edges, mass):
     ("formula", "options"),
     [
         ("y ~ x + (x | g)", {"family": "normal"}),
+        ("y ~ x + (x * w | g)", {"family": "normal"}),
         ("y ~ x + (x | g) + (0 + w | g) + (w | h)", {}),
         (
             "y ~ x + (1 | g)",
@@ -98,6 +99,35 @@ def test_unbalanced_normal_one_way_model_matches_quadrature():
         quantiles = np.quantile(draws, PROBABILITIES)
         probabilities = [np.average(compute_cdf(x), weights=mass) for x in quantiles]
         assert_quantiles_match(draws, probabilities, quantiles, 0.001)
+
+
+def test_correlated_term_matches_importance_sampling_from_the_prior():
+    """Ψ has the scalar prior on each eigenvalue, times Π |λᵢ − λⱼ|/(λᵢ + λⱼ), and uniform axes."""
+    rng, cells, count = np.random.default_rng(0), np.arange(5 * 3).repeat(2), 200_000
+    y = rng.normal(size=15)[cells] + rng.normal(size=30)
+    data = {"g": cells // 3, "c": np.array(list("abc"))[cells % 3], "y": y}
+    fit = jt.fit("y ~ 0 + c + (0 + c | g)", data, family="normal", draws=2000, random_seed=0)
+    eigenvalues = np.sinh(rng.uniform(0, 6, (count, 3))) ** 2
+    axes = np.linalg.qr(rng.normal(size=(count, 3, 3)))[0]
+    means = y.reshape(5, 3, 2).mean(axis=2)
+    projections = np.square((means - means.mean(axis=0)) @ axes).sum(axis=1)
+    squares = np.square(y - means.ravel()[cells]).sum()
+    squares += 2 * (projections / (1 + eigenvalues)).sum(axis=1)
+    others = np.roll(eigenvalues, 1, axis=1)
+    factors = np.abs(eigenvalues - others) / (eigenvalues + others) / (1 + eigenvalues) ** 2
+    weights, sigma = (
+        factors.prod(axis=1) / squares**13.5,
+        np.sqrt(squares / rng.chisquare(27, count)),
+    )
+    covariances = (axes * eigenvalues[:, None]) @ axes.mT / 2
+    sds = np.sqrt(covariances.diagonal(axis1=1, axis2=2))
+    for draws, expected in (
+        (fit.draws["sigma"], sigma),
+        (fit.draws["group_sd"][..., 2], sigma * sds[:, 2]),
+        (fit.draws["group_cor"][..., 2], covariances[:, 1, 2] / sds[:, 1] / sds[:, 2]),
+    ):
+        quantiles = np.quantile(expected, PROBABILITIES, weights=weights, method="inverted_cdf")
+        assert_quantiles_match(draws, PROBABILITIES, quantiles, 0.015)
 
 
 def test_large_normal_fit_agrees_with_statsmodels():
