@@ -124,7 +124,7 @@ def estimate_storage_errors(values: FloatArray) -> tuple[FloatArray, int]:
     """
     magnitudes = np.abs(values)
     if (values.astype(np.float32) == values).all() and (values * 2**10 % 1).any():
-        return magnitudes * np.finfo(np.float32).eps, 7
+        return _estimate_float32_errors(magnitudes), 7
     nonzero = magnitudes[magnitudes > 0]
     if not len(nonzero):
         return magnitudes, 0
@@ -141,5 +141,13 @@ def estimate_storage_errors(values: FloatArray) -> tuple[FloatArray, int]:
     steps = np.full(len(values), 10.0 ** (exponents + 1 - digit_counts).min())
     steps[magnitudes > 0] = np.maximum(steps[0], 10.0 ** (exponents + 1 - max_digit_count))
     if 7 <= max_digit_count <= 9:  # The shortest decimals that identify float32 values.
-        steps = np.maximum(steps, 2 * magnitudes * np.finfo(np.float32).eps)
+        steps = np.maximum(steps, 2 * _estimate_float32_errors(magnitudes))
     return steps / 2, max_digit_count
+
+
+def _estimate_float32_errors(magnitudes: FloatArray) -> FloatArray:
+    """Centering leaves multiples of a power of 2, the unit in the last place before centering."""
+    mantissas, exponents = np.frexp(magnitudes[magnitudes > 0].astype(np.float32))
+    integers = np.ldexp(mantissas, 24).astype(np.int64)
+    common_unit = np.ldexp(integers & -integers, exponents - 24).min()
+    return np.maximum(magnitudes * np.finfo(np.float32).eps, common_unit)

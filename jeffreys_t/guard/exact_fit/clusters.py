@@ -1,21 +1,21 @@
 """Rows that lay on one hyperplane until they were rounded for storage, such as imputed rows."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from jeffreys_t.guard.exact_fit.search import EXTREME_RESPONSE, RobustFits, find_outliers
-from jeffreys_t.guard.exact_fit.standardization import Standardizer, Table
+from jeffreys_t.guard.exact_fit.standardization import Table
 from jeffreys_t.guard.precision import estimate_storage_errors
 from jeffreys_t.numerics.least_squares import invert_upper, multiply_in_blocks, update_r_factor
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _MIN_SEPARATION = 30  # The median residual of the other rows, in half-widths of the cluster.
-_NEGLIGIBLE_WIDTH = 1e-3  # Relative to the median residual, or to the spread of the response.
+NEGLIGIBLE_WIDTH = 1e-3  # Relative to the median residual, or to the spread of the response.
 _MIN_OTHER_FRACTION = 0.1  # Fewer rows are the outliers of a fit whose error is the rounding.
-_MAX_FALSE_POSITIVE_RATE = 1e-6
+MAX_FALSE_POSITIVE_RATE = 1e-6
 _MAX_LEVERAGE = 100
 _MAX_ITERATIONS = 8
 _MIN_CONCENTRATION = 100  # The 90% quantile of the residuals over the 10%; 13 for normal errors.
@@ -30,6 +30,7 @@ class Cluster:
 
     indices: IndexArray
     beta: FloatArray
+    rank: int
     # The absolute residual of every row; infinite where the cluster does not determine the fit.
     distances: FloatArray
     background_distance: float  # The median of `distances` outside the cluster.
@@ -40,7 +41,7 @@ class Cluster:
 
     def is_significant(self, explained_count: int) -> bool:
         """Test whether the rows in excess of `explained_count` are too many to be a coincidence."""
-        n, p = len(self.distances), len(self.beta)
+        n, p = len(self.distances), self.rank
         excess_count = len(self.indices) - explained_count
         nearby_count = (self.distances <= 10 * self.half_width).sum() - len(self.indices)
         expected_count = max(n * self.half_width / self.background_distance, nearby_count / 9)
@@ -48,13 +49,13 @@ class Cluster:
             return False
         # Chernoff's bound on the Poisson tail, times the number of hyperplanes through p rows.
         log_tail = excess_count * (1 + math.log(expected_count / excess_count)) - expected_count
-        return log_tail + math.log(math.comb(n, p)) < math.log(_MAX_FALSE_POSITIVE_RATE)
+        return log_tail + math.log(math.comb(n, p)) < math.log(MAX_FALSE_POSITIVE_RATE)
 
 
-def propose_clusters(table: Table, fits: RobustFits) -> Iterator[IndexArray]:
-    """Yield rows of `table` that may be a cluster, starting from its robust `fits`."""
+def propose_clusters(table: Table, fits: RobustFits, min_count: int) -> Iterator[IndexArray]:
+    """Yield rows of `table` that may be a cluster of `min_count` or more, from robust `fits`."""
     n, p = table.X.shape
-    size = max(n // 10, 2 * p + 2)
+    size = max(min_count, 2 * p + 2)
     starts = [np.abs(fits.residuals[-1]).argsort()[:size]]
     if len(outliers := find_outliers(fits.residuals[0])) >= size:
         starts.append(outliers)
@@ -71,15 +72,20 @@ def propose_clusters(table: Table, fits: RobustFits) -> Iterator[IndexArray]:
             yield np.flatnonzero(distances <= min(math.sqrt(width * upper_quantile), 100 * width))
 
 
-def find_cluster(table: Table, indices: IndexArray) -> Cluster | None:
-    """Refine the rows `indices` of `table` into a well-separated cluster, or return None."""
-    if len(indices) > table.X.shape[1]:  # `indices` may be a sample of the cluster.
-        distances = fit_rows(table, indices)[1]
+def find_cluster(
+    fit: Callable[[IndexArray], tuple[FloatArray, FloatArray]], indices: IndexArray, rank: int
+) -> Cluster | None:
+    """Refine the rows `indices` into a well-separated cluster, or return None.
+
+    `fit` is `fit_rows` for a design of this `rank`.
+    """
+    if len(indices) > rank:  # `indices` may be a sample of the cluster.
+        distances = fit(indices)[1]
         indices = np.flatnonzero(np.isfinite(distances) & (distances <= distances[indices].max()))
     for iteration in range(_MAX_ITERATIONS):
-        if len(indices) <= table.X.shape[1]:
+        if len(indices) <= rank:
             return None
-        beta, distances = fit_rows(table, indices)
+        beta, distances = fit(indices)
         others = np.delete(distances, indices)
         others = others[np.isfinite(others)]
         if not len(others):
@@ -95,39 +101,39 @@ def find_cluster(table: Table, indices: IndexArray) -> Cluster | None:
         if np.array_equal(updated, indices) or iteration == _MAX_ITERATIONS - 1:
             break
         indices = updated
-    cluster = Cluster(indices, beta, distances, float(outer_distance))
+    cluster = Cluster(indices, beta, rank, distances, float(outer_distance))
     return cluster if outer_distance >= _MIN_SEPARATION * cluster.half_width else None
 
 
-def is_rounded_exact_fit(
-    cluster: Cluster, standardizer: Standardizer, row_indices: IndexArray
-) -> bool:
-    """Test whether rounding explains the width of `cluster`, a subset of `row_indices`."""
-    size, n = len(cluster.indices), len(row_indices)
+def is_rounded_exact_fit(cluster: Cluster, errors: FloatArray) -> bool:
+    """Test whether `errors`, the rounding errors of its rows, explain the width of `cluster`."""
+    size, n = len(cluster.indices), len(cluster.distances)
     # A change of units after rounding hides the recorded precision, but not so narrow a minority.
-    if cluster.half_width <= _NEGLIGIBLE_WIDTH * min(1, np.median(cluster.distances)):
+    if cluster.half_width <= NEGLIGIBLE_WIDTH * min(1, np.median(cluster.distances)):
         return True
     if 2 * size > n and (
-        cluster.half_width > _NEGLIGIBLE_WIDTH or n - size < _MIN_OTHER_FRACTION * n
+        cluster.half_width > NEGLIGIBLE_WIDTH or n - size < _MIN_OTHER_FRACTION * n
     ):
         return False
-    members, observations = row_indices[cluster.indices], standardizer.observations
+    return is_within_errors(cluster.distances[cluster.indices], errors, cluster.rank)
+
+
+def is_within_errors(distances: FloatArray, errors: FloatArray, rank: int) -> bool:
+    """Test whether the rounding `errors` explain the absolute residuals of a fit of this `rank`."""
+    estimation_error = math.sqrt(np.square(errors).mean() * rank / len(errors))
+    return bool((distances <= errors + estimation_error).mean() >= _MIN_EXPLAINED_FRACTION)
+
+
+def estimate_rounding_errors(y: FloatArray, X: FloatArray, slopes: FloatArray) -> FloatArray:
+    """Bound the residuals that storage leaves in an exact fit of `y` with `slopes` on `X`."""
     with np.errstate(all="ignore"):
-        errors, response_digit_count = estimate_storage_errors(observations.y[members])
-        errors = errors / standardizer.spread[-1]
-        for column, coefficient in zip(
-            observations.X[np.ix_(members, standardizer.columns)].T,
-            np.abs(cluster.beta) / standardizer.spread[:-1],
-            strict=True,
-        ):
+        errors, response_digit_count = estimate_storage_errors(y)
+        for column, slope in zip(X.T, np.abs(slopes), strict=True):
             column_errors, digit_count = estimate_storage_errors(column)
             # A predictor counts if it was rounded with the response; short values are exact.
             if digit_count >= max(4, response_digit_count - 1) and (column % 1).any():
-                errors += coefficient * column_errors
-    errors += standardizer.build_table(members).error_bounds @ np.abs(np.append(cluster.beta, 1))
-    estimation_error = math.sqrt(np.square(errors).mean() * len(cluster.beta) / size)
-    is_explained = cluster.distances[cluster.indices] <= errors + estimation_error
-    return bool(is_explained.mean() >= _MIN_EXPLAINED_FRACTION)
+                errors = errors + slope * column_errors
+    return errors
 
 
 def fit_rows(table: Table, indices: IndexArray) -> tuple[FloatArray, FloatArray]:

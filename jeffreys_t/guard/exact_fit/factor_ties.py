@@ -1,32 +1,23 @@
 """The search for ties when X has an absorbed factor, whose intercepts each fit a modal residual."""
 
-from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from jeffreys_t.guard.exact_fit.certificates import certify_by_cells
-from jeffreys_t.guard.exact_fit.clusters import (
-    find_cluster,
-    fit_rows,
-    is_rounded_exact_fit,
-    propose_clusters,
-)
 from jeffreys_t.guard.exact_fit.contrasts import Contrasts
 from jeffreys_t.guard.exact_fit.projection import Projection
 from jeffreys_t.guard.exact_fit.search import (
     EXTREME_RESPONSE,
-    compute_robust_fits,
     is_significant_tie,
     select_tied_rows,
 )
+from jeffreys_t.guard.exact_fit.sparse_clusters import find_rounded_fits
 from jeffreys_t.guard.exact_fit.sparse_design import Factor, SparseDesign
 from jeffreys_t.guard.exact_fit.sparse_search import (
     confirm_exact_rows,
     find_exact_rows,
-    sample_level_rows,
     search_coefficients,
     subtract_level_modes,
 )
@@ -42,8 +33,7 @@ from jeffreys_t.numerics.indicators import find_factors
 from jeffreys_t.observations import Observations
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
-# Sample sizes in contrasts, to which a multiple of the number of columns is added.
-_CLUSTER_SAMPLE_SIZE, _SIGNIFICANCE_SAMPLE_SIZE = 400, 50
+_SIGNIFICANCE_SAMPLE_SIZE = 50  # In contrasts, in addition to two for each column.
 _REFINEMENT_SAMPLE_SIZE, _REFINEMENT_BUDGET = 800, 4_000_000
 _MAX_REFINEMENTS, _MAX_REFINED_COLUMNS = 4, 120
 # In spreads. Within this tolerance, so large an excess over the rank is never a coincidence.
@@ -89,9 +79,9 @@ class FactorTieSearch(TieSearch):
 
     def _find_exact_ties(self, candidate_count: int) -> list[Tie]:
         """Find ties by local search, and from repeated responses and duplicate rows."""
-        points, design = self.points, self._design
+        points = self.points
         seeds = [np.isin(points.indices, group) for group in points.response_groups]
-        fit = find_exact_rows(Projection(design), seeds)
+        fit = find_exact_rows(self._projection, seeds)
         ties = []
         if fit and self._is_tie(fit):
             ties.append(self._complete_tie(self._refine_fit(fit).design.row_indices))
@@ -142,6 +132,10 @@ class FactorTieSearch(TieSearch):
         spread = self.standardizer.spread[-1]
         return SparseDesign(self.observations, indices, table, spread, factors)
 
+    @cached_property
+    def _projection(self) -> Projection:
+        return Projection(self._design)
+
     def _is_tie(self, fit: Projection) -> bool:
         """Test whether `fit` has more rows than its rank, and is not a coincidence."""
         if fit.design.n <= fit.rank:
@@ -165,62 +159,15 @@ class FactorTieSearch(TieSearch):
         return np.concatenate([group for group in groups if group[0] in basis])
 
     def _find_rounded_ties(self, exact_ties: list[Tie]) -> list[Tie]:
-        ties: list[Tie] = []
-        for pairs in self._propose_cluster_pairs():
-            members = self._verify_cluster_pairs(pairs, exact_ties + ties)
-            if members is not None:
-                ties.append(self._complete_tie(members))
-        return ties
-
-    def _propose_cluster_pairs(self) -> Iterator[IndexArray]:
-        """Yield pairs whose contrasts may be near one hyperplane."""
-        indices, column_count = self.points.indices, self.contrasts.column_count
-        for fit in self.candidate_fits:
-            yield self.contrasts.pair_rows(indices[np.isin(indices, fit)])
-        size, rng = _CLUSTER_SAMPLE_SIZE + 4 * column_count, np.random.default_rng(0)
-        pairs = indices[sample_level_rows(self._design.factors[0], size, rng)]
-        if len(pairs) > 2 * column_count + 2:
-            table = self.contrasts.build_table(pairs)
-            yield from (pairs[k] for k in propose_clusters(table, compute_robust_fits(table)))
-
-    def _verify_cluster_pairs(self, pairs: IndexArray, ties: list[Tie]) -> IndexArray | None:
-        """Return the rows of an exact fit near the contrasts `pairs`, unless `ties` have them."""
-        contrasts, indices = self.contrasts, self.points.indices
-        if len(pairs) <= contrasts.column_count:
-            return None
-        beta, distances = fit_rows(contrasts.build_table(pairs), np.arange(len(pairs)))
-        width = distances[np.isfinite(distances)].max(initial=0)
-        members = self._find_modal_rows(beta, width)
-        anchors = self.absorption.find_anchors(members)
-        if len(members) - (anchors >= 0).sum() <= self._get_max_excess(ties):
-            return None
-        pairs = self.absorption.pair_with_anchors(indices, anchors)
-        table = contrasts.build_table(pairs)
-        cluster = find_cluster(table, np.flatnonzero(np.isin(pairs[:, 0], members)))
-        if cluster is None:
-            return None
-        member_pairs = pairs[cluster.indices]
-        overlaps = [int(np.isin(member_pairs, tie.indices).all(axis=1).sum()) for tie in ties]
-        # The anchors were selected, so every pair of a level could have been a coincidence.
-        sizes = np.bincount(contrasts.level_indices[indices])
-        multiplicity = int(sizes @ (sizes - 1)) / 2 / len(pairs)
-        selected = replace(cluster, background_distance=cluster.background_distance / multiplicity)
-        if not selected.is_significant(max([contrasts.column_count, *overlaps])):
-            return None
-        # A contrast has the rounding errors of two rows.
-        halved = replace(cluster, beta=np.append(0, cluster.beta), distances=cluster.distances / 2)
-        is_rounded = is_rounded_exact_fit(halved, self.standardizer, pairs[:, 0])
-        return np.unique(member_pairs) if is_rounded else None
+        excess = self._get_max_excess(exact_ties)
+        fits = find_rounded_fits(self._projection, self._projection, self.candidate_fits, excess)
+        return [self._complete_tie(fit.design.row_indices) for fit in fits]
 
     def _find_modal_rows(self, beta: FloatArray, width: float) -> IndexArray:
-        """Return the most rows of each level within `width` at `beta`, the central ones first."""
+        """Return the most rows of each level within `width` at `beta`."""
         indices, table = self.points.indices, self.contrasts.row_table
         factor, residuals = self._design.factors[0], (table.y - table.X @ beta)[indices]
-        residuals = subtract_level_modes(factor, residuals, width)
-        is_modal = np.abs(residuals) <= width
-        counts = factor.sum_by_level(is_modal.astype(float)).clip(min=1)
-        deviations = np.abs(residuals - factor.sum_by_level(residuals * is_modal) / counts)
-        return indices[is_modal][deviations[is_modal].argsort(kind="stable")]
+        return indices[np.abs(subtract_level_modes(factor, residuals, width)) <= width]
 
     def _complete_tie(self, core: IndexArray) -> Tie:
         added = complete_basis(self.observations.X, core, self.decomposition, self.absorption)

@@ -14,7 +14,7 @@ from jeffreys_t.numerics.least_squares import (
     orthonormalize_columns,
     update_r_factor,
 )
-from jeffreys_t.utils.typing import BoolArray, FloatArray
+from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 # A column is dependent if elimination leaves less than this fraction of its norm.
 _COVARIATE_TOLERANCE, _X_TOLERANCE = 1e-12, 2e-13
@@ -22,6 +22,7 @@ _GRAM_TOLERANCE = 1e-10  # The same for the squared norm.
 _MAX_X_TOLERANCE = 1e-7
 _ERROR_NORM_FACTOR = 10
 _MAX_GRAM_SIZE = 1500
+_MAX_PROBE_ERROR = 1e-6  # In a row that the fitted rows determine; the coefficients are of order 1.
 _LSQR_TOLERANCE, _MAX_LSQR_ITERATIONS, _LSQR_CONVERGED_CODES = 1e-15, 1000, (0, 1, 2, 4, 5)
 
 
@@ -34,7 +35,8 @@ class Projection:
 
     def __init__(self, design: SparseDesign) -> None:
         self.design, self.has_exact_rank = design, True
-        factors = [_orthonormalize_levels(factor) for factor in design.factors]
+        empty_factor = Factor(np.zeros(design.n, np.intp), 1, np.zeros((design.n, 1)))
+        factors = [_orthonormalize_levels(factor) for factor in design.factors] or [empty_factor]
         self._primary = factors[0].build_matrix()
         self._primary_transpose = self._primary.T
         self.border_rank = 0  # What the other factors add to the rank of the largest.
@@ -71,10 +73,26 @@ class Projection:
         if self.has_exact_rank:
             basis, y = self._reduced_table
             return (y - basis @ (basis.T @ y)) * (self.rank < design.n), True
-        X = sparse.csr_array(orthonormalize_columns(design.table.X))
-        A, y = sparse.hstack([X, self._primary, self._border], format="csr"), design.table.y
-        result = lsqr(A, y, atol=_LSQR_TOLERANCE, btol=0, iter_lim=_MAX_LSQR_ITERATIONS)
-        return y - A @ result[0], result[1] in _LSQR_CONVERGED_CODES
+        return _fit_by_lsqr(self._matrix, design.table.y, slice(None))
+
+    def extrapolate_fit(self, indices: IndexArray) -> FloatArray:
+        """Fit the rows `indices`, and return all residuals: infinite where it is undetermined."""
+        A = self._matrix
+        probe = A @ np.random.default_rng(0).standard_normal(A.shape[1])
+        is_determined = np.abs(_fit_by_lsqr(A, probe, indices)[0]) < _MAX_PROBE_ERROR
+        is_determined[indices] = True
+        return np.where(is_determined, _fit_by_lsqr(A, self.design.table.y, indices)[0], np.inf)
+
+    @cached_property
+    def _matrix(self) -> sparse.csr_array:
+        """Columns of norm 1 or 0 that span [X Z]."""
+        X = (
+            self._reduced_table[0]
+            if self.has_exact_rank
+            else orthonormalize_columns(self.design.table.X)
+        )
+        border = [self._border] if self.border_rank else []
+        return sparse.hstack([sparse.csr_array(X), self._primary, *border], format="csr")
 
     @cached_property
     def _reduced_table(self) -> tuple[FloatArray, FloatArray]:
@@ -114,6 +132,14 @@ class Projection:
 
     def _remove_primary(self, values: FloatArray) -> FloatArray:
         return values - self._primary @ (self._primary_transpose @ values)
+
+
+def _fit_by_lsqr(
+    A: sparse.csr_array, y: FloatArray, rows: IndexArray | slice
+) -> tuple[FloatArray, bool]:
+    """Fit `rows` by least squares; return the residuals of all rows, and whether LSQR converged."""
+    result = lsqr(A[rows], y[rows], atol=_LSQR_TOLERANCE, btol=0, iter_lim=_MAX_LSQR_ITERATIONS)
+    return y - A @ result[0], result[1] in _LSQR_CONVERGED_CODES
 
 
 def _orthonormalize_levels(factor: Factor) -> Factor:

@@ -9,12 +9,12 @@ from scipy import sparse
 
 from jeffreys_t.guard.exact_fit.contrasts import Contrasts
 from jeffreys_t.guard.exact_fit.standardization import Standardizer, Table
-from jeffreys_t.guard.rank import RankDecomposition
+from jeffreys_t.guard.rank import RankDecomposition, decompose_rank
 from jeffreys_t.observations import Observations
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 _MAX_SORT_COLUMNS = 4
-# In spreads of the response. It covers the rounding error of the terms' covariates.
+# In spreads of the response. It covers the rounding error of the elimination.
 _MIN_TOLERANCE = 1e-10
 _ERROR_BOUND_FACTOR = 8
 
@@ -100,16 +100,26 @@ class SparseDesign:
         for k, j in columns:
             levels = terms[k].level_indices
             first = next(i for i, t in enumerate(terms) if np.array_equal(t.level_indices, levels))
-            values = terms[k].covariates[:, j]
-            scale = np.abs(values).max() or 1.0
-            covariates.setdefault(first, []).append(values[self.row_indices] / scale)
-        factors = [
-            Factor(terms[k].level_indices[self.row_indices], len(terms[k].levels), np.stack(z, 1))
-            for k, z in covariates.items()
-        ]
+            covariates.setdefault(first, []).append(terms[k].covariates[:, j])
+        factors, error_bounds = [], self.table.error_bounds.copy()
+        for k, values in covariates.items():
+            table = self._standardize_covariates(np.stack(values, axis=1))
+            error_bounds[:, -1] += table.error_bounds.sum(axis=1)
+            level_indices = terms[k].level_indices[self.row_indices]
+            factors.append(Factor(level_indices, len(terms[k].levels), table.values))
         if absorption := self.observations.absorption:
             factors.append(Factor.from_levels(absorption.level_indices[self.row_indices], True))
-        return replace(self, factors=tuple(sorted(factors, key=lambda f: -f.effect_count)))
+        factors.sort(key=lambda factor: -factor.effect_count)
+        return replace(self, table=Table(self.table.values, error_bounds), factors=tuple(factors))
+
+    def _standardize_covariates(self, Z: FloatArray) -> Table:
+        """Read the covariates `Z` of one factor as X is read. The table has no response."""
+        indices = self.row_indices
+        if np.isin(Z, (0, 1)).all():
+            return Table(Z[indices], np.zeros((self.n, 0)))
+        observations = replace(self.observations, X=Z)
+        table = Standardizer(observations, indices, decompose_rank(Z, indices)).build_table(indices)
+        return Table(np.ascontiguousarray(table.X), table.error_bounds[:, :-1])
 
     def select_rows(self, mask: BoolArray) -> Self:
         """Return the design of the rows in `mask`, which has an entry for each row of this one."""

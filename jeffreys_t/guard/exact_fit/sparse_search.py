@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import qr
 
 from jeffreys_t.guard.exact_fit.level_modes import fit_level_modes
@@ -17,7 +18,7 @@ from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 _CONTRAST_COUNT, _CONTRASTS_PER_COLUMN, _CONTRAST_BUDGET_PER_COLUMN = 400, 10, 150_000
 _CONTRAST_TOLERANCE = 1e-9  # In spreads.
 _MAX_CONTRAST_STARTS = 6
-_MAX_BORDER_RANK = 20  # Up to this rank, the contrasts include the columns of the other factors.
+MAX_BORDER_RANK = 20  # Up to this rank, the contrasts include the columns of the other factors.
 _ANNEALING_BUDGET, _MIN_SWEEP_COUNT, _MAX_SWEEP_COUNT = 40_000, 12, 100  # The budget is in rows.
 _MAX_TEMPERATURE, _MIN_TEMPERATURE = 1.0, 0.05
 _DESCENT_SWEEP_COUNT = 2
@@ -32,8 +33,8 @@ def find_exact_rows(projection: Projection, seeds: Sequence[BoolArray]) -> Proje
     """
     design, rng = projection.design, np.random.default_rng(0)
     starts = [design.table.y, *map(design.compute_fixed_residuals, seeds)]
-    if projection.border_rank > _MAX_BORDER_RANK:
-        starts.append(_backfit_robustly(projection))
+    if projection.border_rank > MAX_BORDER_RANK:
+        starts.append(backfit_robustly(projection))
     elif projection.rank > projection.effect_rank - projection.border_rank:
         starts += _search_contrasts(design, projection.border_rank > 0, rng)
     search = _ModalSearch(design, design.factors if projection.border_rank else design.factors[:1])
@@ -99,30 +100,41 @@ def _sort_by_level(factor: Factor) -> tuple[IndexArray, IndexArray]:
     return factor.level_indices.argsort(kind="stable"), np.append(0, sizes.cumsum())
 
 
-def _search_contrasts(
+def sample_contrasts(
     design: SparseDesign, includes_border: bool, rng: np.random.Generator
-) -> list[FloatArray]:
-    """Return y's residuals at coefficients that fit many within-level contrasts exactly."""
+) -> tuple[FloatArray | sparse.csr_array, FloatArray]:
+    """Return the columns A that vary within levels, and a sample of the contrasts of [A y].
+
+    A contrast combines rows of one level of the largest factor, so that its effects cancel.
+    """
     A = design.build_matrix(first_factor=1) if includes_border else design.table.X
     count = max(_CONTRAST_COUNT, _CONTRASTS_PER_COLUMN * design.table.X.shape[1])
-    tuples = sample_level_rows(design.factors[0], count, rng)
+    tuples = _sample_level_rows(design.factors[0], count, rng)
     indices = tuples.ravel()
     rows = A[indices] if isinstance(A, np.ndarray) else A[indices].toarray()
     values = np.column_stack([design.factors[0].covariates[indices], rows, design.table.y[indices]])
     contrasts = _eliminate_covariates(values.reshape(*tuples.shape, values.shape[1]))
-    contrasts = contrasts[np.abs(contrasts[:, :-1]).max(axis=1) > _CONTRAST_TOLERANCE]
-    if not len(contrasts):
-        return []
+    has_distinct_rows = np.diff(tuples, axis=1).all(axis=1)
+    contrasts = contrasts[has_distinct_rows | (np.abs(contrasts).max(axis=1) > _CONTRAST_TOLERANCE)]
+    if not contrasts[:, :-1].size:
+        return A[:, :0], contrasts[:, -1:]
     R, pivots = qr(contrasts[:, :-1], mode="r", pivoting=True, check_finite=False)
     columns = np.sort(pivots[: np.count_nonzero(np.abs(R.diagonal()) > _CONTRAST_TOLERANCE)])
-    contrasts, p = contrasts[:, [*columns, -1]], len(columns)
+    return A[:, columns], contrasts[:, [*columns, -1]]
+
+
+def _search_contrasts(
+    design: SparseDesign, includes_border: bool, rng: np.random.Generator
+) -> list[FloatArray]:
+    """Return y's residuals at coefficients that fit many within-level contrasts exactly."""
+    A, contrasts = sample_contrasts(design, includes_border, rng)
+    contrasts = contrasts[np.abs(contrasts[:, :-1]).max(axis=1, initial=0) > _CONTRAST_TOLERANCE]
+    if not len(contrasts):
+        return []
+    p = A.shape[1]
     table = Table(contrasts, np.full(contrasts.shape, np.median(design.tolerances) / (p + 1)))
-    starts = []
-    for beta in search_coefficients(table, [], _CONTRAST_BUDGET_PER_COLUMN * p):
-        coefficients = np.zeros(A.shape[1])
-        coefficients[columns] = beta
-        starts.append(design.table.y - A @ coefficients)
-    return starts
+    betas = search_coefficients(table, [], _CONTRAST_BUDGET_PER_COLUMN * p)
+    return [design.table.y - A @ beta for beta in betas]
 
 
 def search_coefficients(table: Table, seeds: list[IndexArray], budget: int) -> list[FloatArray]:
@@ -135,7 +147,7 @@ def search_coefficients(table: Table, seeds: list[IndexArray], budget: int) -> l
     return [np.linalg.lstsq(basis.X, basis.y)[0] for basis in basis_tables]
 
 
-def sample_level_rows(factor: Factor, count: int, rng: np.random.Generator) -> IndexArray:
+def _sample_level_rows(factor: Factor, count: int, rng: np.random.Generator) -> IndexArray:
     """Return up to `count` distinct tuples of q + 1 row indices, each from one level."""
     order, boundaries = _sort_by_level(factor)
     q, levels = factor.covariates.shape[1], factor.level_indices[order]
@@ -160,7 +172,7 @@ def _eliminate_covariates(blocks: FloatArray) -> FloatArray:
     return blocks[block_indices, np.abs(blocks).sum(axis=2).argmax(axis=1)]
 
 
-def _backfit_robustly(projection: Projection) -> FloatArray:
+def backfit_robustly(projection: Projection) -> FloatArray:
     """Return the residuals of a Cauchy fit, whose scale goes to 0 if most rows are tied."""
     design, residuals = projection.design, projection.residuals.copy()
     X, min_scale = design.table.X, np.median(design.tolerances) / 100

@@ -1,14 +1,20 @@
 """The search for ties: more point observations on one hyperplane than are needed to define it."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jeffreys_t.guard.exact_fit.certificates import certify_by_blocks, certify_by_cells
-from jeffreys_t.guard.exact_fit.clusters import find_cluster, is_rounded_exact_fit, propose_clusters
+from jeffreys_t.guard.exact_fit.clusters import (
+    estimate_rounding_errors,
+    find_cluster,
+    fit_rows,
+    is_rounded_exact_fit,
+    propose_clusters,
+)
 from jeffreys_t.guard.exact_fit.points import PointRows
 from jeffreys_t.guard.exact_fit.search import (
     EXTREME_RESPONSE,
@@ -160,7 +166,8 @@ class TieSearch:
         candidates = [indices[np.isin(indices, all_indices)] for indices in self.candidate_fits]
         if self.n > 2 * self.rank + 2:
             sample, table, fits = self._search_sample
-            candidates += [sample[indices] for indices in propose_clusters(table, fits)]
+            proposals = propose_clusters(table, fits, len(sample) // 10)
+            candidates += [sample[indices] for indices in proposals]
         ties: list[Tie] = []
         for candidate in candidates:
             # A sample rejects most candidates at a cost that does not grow with the row count.
@@ -178,14 +185,20 @@ class TieSearch:
     ) -> IndexArray | None:
         """Return the rows of `sample` in an exact fit near `candidate`, unless `ties` have them."""
         table = self.standardizer.build_table(sample)
-        cluster = find_cluster(table, np.flatnonzero(np.isin(sample, candidate)))
+        indices = np.flatnonzero(np.isin(sample, candidate))
+        cluster = find_cluster(partial(fit_rows, table), indices, self.rank)
         if cluster is None:
             return None
         members = sample[cluster.indices]
         overlaps = [int(np.isin(members, tie.indices).sum()) for tie in ties]
         if not cluster.is_significant(max([self.rank, *overlaps])):
             return None
-        return members if is_rounded_exact_fit(cluster, self.standardizer, sample) else None
+        observations, spread = self.standardizer.observations, self.standardizer.spread
+        X = observations.X[np.ix_(members, self.standardizer.columns)]
+        slopes = cluster.beta * spread[-1] / spread[:-1]
+        errors = estimate_rounding_errors(observations.y[members], X, slopes) / spread[-1]
+        errors += table.error_bounds[cluster.indices] @ np.abs(np.append(cluster.beta, 1))
+        return members if is_rounded_exact_fit(cluster, errors) else None
 
     def _search_ties(self, candidate_count: int) -> list[Tie]:
         """Find ties by local search, and from duplicate rows and repeated responses."""

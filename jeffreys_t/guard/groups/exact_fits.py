@@ -8,6 +8,7 @@ import numpy as np
 from jeffreys_t.guard.exact_fit.bounds import EMPTY_INDICES, ExactFitBounds
 from jeffreys_t.guard.exact_fit.points import hash_rows
 from jeffreys_t.guard.exact_fit.projection import Projection
+from jeffreys_t.guard.exact_fit.sparse_clusters import find_rounded_fits
 from jeffreys_t.guard.exact_fit.sparse_design import SparseDesign
 from jeffreys_t.guard.exact_fit.sparse_search import confirm_exact_rows, find_exact_rows
 from jeffreys_t.guard.groups.intervals import count_violations
@@ -76,7 +77,10 @@ class ExactFitSearch:
         return fit if fit and not fit.violation_count else None
 
     def find_largest(
-        self, fixed_fit_indices: IndexArray, candidate_fits: tuple[IndexArray, ...]
+        self,
+        fixed_fit_indices: IndexArray,
+        candidate_fits: tuple[IndexArray, ...],
+        full_projection: Projection,
     ) -> ExactFit:
         """Return the largest fit found, also from the rows that X fits and `candidate_fits`."""
         if self._fit_of_all_points:
@@ -95,6 +99,9 @@ class ExactFitSearch:
         if self._dense_bounds:
             dense_fit = ExactFit.from_bounds(self._dense_bounds)
             ties.append((dense_fit.excess, dense_fit.indices))
+        exact_excess = max(tie[0] for tie in ties)
+        rounded_fits = find_rounded_fits(projection, full_projection, candidate_fits, exact_excess)
+        ties += [(fit.design.n - fit.rank, fit.design.row_indices) for fit in rounded_fits]
         excess, indices = max(ties, key=lambda tie: tie[0])
         if not projection.has_exact_rank:
             rank = (

@@ -13,14 +13,16 @@ import numpy as np
 from jeffreys_t.guard.constant_scale.problem import ConstantScaleProblem
 from jeffreys_t.guard.exact_fit.bounds import THRESHOLD_TOLERANCE, ExactFitBounds
 from jeffreys_t.guard.exact_fit.projection import Projection
+from jeffreys_t.guard.exact_fit.sparse_clusters import is_rounded_perfect_fit
 from jeffreys_t.guard.exact_fit.sparse_design import ColumnSet, SparseDesign
 from jeffreys_t.guard.findings import Finding, compute_nu_margin
 from jeffreys_t.guard.groups.exact_fits import ExactFit, ExactFitSearch
-from jeffreys_t.guard.groups.subsets import list_scale_subsets, select_column_sets
+from jeffreys_t.guard.groups.subsets import select_column_sets
 from jeffreys_t.guard.problem import ProprietyProblem
 from jeffreys_t.guard.rank import decompose_rank
 from jeffreys_t.guard.report import Verdict
 from jeffreys_t.guard.scale_model.problem import ScaleCondition, ScaleModelProblem
+from jeffreys_t.guard.scale_model.scale_space import ScaleSpace
 from jeffreys_t.utils.typing import BoolArray
 
 
@@ -305,9 +307,14 @@ class GroupProblem(ProprietyProblem):
             for columns in sorted(self._default_column_sets, key=len)[1:]:
                 if effect_fit := self.get_search(columns).perfect_fit:
                     yield self._build_singularity(columns, effect_fit)
+        projection = self.get_search(self.all_columns).projection
         for mask, search in self._scale_searches:
             if subset_fit := search.perfect_fit:
                 yield self._build_singularity(self.all_columns, subset_fit, mask)
+            elif is_rounded_perfect_fit(projection, mask[projection.design.row_indices]):
+                rank = search.projection.rank
+                fit = ExactFit(rank, search.design.n - rank, 0, np.flatnonzero(mask))
+                yield self._build_singularity(self.all_columns, fit, mask)
 
     @cached_property
     def singularities(self) -> list[Singularity]:
@@ -315,9 +322,13 @@ class GroupProblem(ProprietyProblem):
         fixed_fit = ExactFit.from_bounds(self._fixed_bounds)
         results: dict[ColumnSet, Singularity] = {(): self._build_singularity((), fixed_fit)}
 
+        def find_largest_fit(search: ExactFitSearch) -> ExactFit:
+            full_projection = self.get_search(self.all_columns).projection
+            return search.find_largest(fixed_fit.indices, self.candidate_fits, full_projection)
+
         def score_columns(columns: ColumnSet) -> float:
             if columns not in results:
-                fit = self.get_search(columns).find_largest(fixed_fit.indices, self.candidate_fits)
+                fit = find_largest_fit(self.get_search(columns))
                 results[columns] = self._build_singularity(columns, fit)
             return results[columns].safe_nu_min
 
@@ -325,9 +336,7 @@ class GroupProblem(ProprietyProblem):
         for columns in column_sets:
             score_columns(columns)
         return [*results.values()] + [
-            self._build_singularity(
-                self.all_columns, search.find_largest(fixed_fit.indices, ()), mask
-            )
+            self._build_singularity(self.all_columns, find_largest_fit(search), mask)
             for mask, search in self._scale_searches
         ]
 
@@ -400,13 +409,15 @@ class GroupProblem(ProprietyProblem):
 
     @cached_property
     def _scale_searches(self) -> list[tuple[BoolArray, ExactFitSearch]]:
-        """A search with all columns for each set of rows whose σ can go to 0 alone."""
+        """A search with all columns for each level whose σ can go to 0 alone, smallest first."""
         if not self.scale_problem:
             return []
         design = self.get_search(self.all_columns).design
+        factors = ScaleSpace(self.scale_problem.scale_design).factors
+        masks = [codes == level for codes in factors for level in range(codes.max() + 1)]
         return [
             (mask, ExactFitSearch(design.select_rows(mask[design.row_indices])))
-            for mask in list_scale_subsets(self.scale_problem.scale_design)
+            for mask in sorted(masks, key=np.count_nonzero)
         ]
 
 

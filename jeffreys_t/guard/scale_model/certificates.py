@@ -19,11 +19,11 @@ def certify_points(search: SingularitySearch, nu: float) -> bool:
 
     `nu` is infinite for normal errors.
     """
+    factors = search.levels_by_factor or [[search.all_indices]]
+    if any(search.has_perfect_fit(level) for levels in factors for level in levels):
+        return False
     if search.space.is_factor:
-        levels = _get_levels(search)
-        if any(search.get_bounds(level).perfect_fit for level in levels):
-            return False
-        if nu == math.inf or _certify_unions(search, levels, nu):
+        if nu == math.inf or _certify_unions(search, _get_levels(search), nu):
             return True
     elif nu == math.inf and _certify_by_ends(search):
         return True

@@ -10,7 +10,7 @@ from jeffreys_t.numerics.indicators import MIN_LARGE_FACTOR_COLUMNS, find_factor
 from jeffreys_t.numerics.least_squares import invert_upper, multiply_in_blocks, update_r_factor
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
-_SPAN_TOLERANCE = 1e-7
+_SPAN_TOLERANCE = 1e-6
 _MIN_SINGULAR_VALUE = 1e-7  # Of a block of `basis`, whose entries are of order 1.
 
 
@@ -43,15 +43,17 @@ class ScaleSpace:
 
     @cached_property
     def factors(self) -> list[IndexArray]:
-        """The level codes of each partition of the rows whose indicators are all directions."""
-        factors: list[IndexArray] = []
-        for codes in self._column_codes.values():
-            if not self._is_spanned(codes):
+        """The level codes of the finest partitions of the rows whose indicators are directions."""
+        columns = [codes for codes in self._column_codes.values() if self._is_spanned(codes)]
+        factors, merged_indices = [], set()
+        for start, cells in enumerate(columns):
+            if start in merged_indices:
                 continue
-            if factors and self._is_spanned(cells := pd.factorize(factors[-1] * self.n + codes)[0]):
-                factors[-1] = cells
-            else:
-                factors.append(codes)
+            for j, codes in enumerate(columns):
+                if self._is_spanned(pairs := cells * (codes.max() + 1) + codes):
+                    cells = pd.factorize(pairs)[0]
+                    merged_indices.add(j)
+            factors.append(cells)
         return factors
 
     @property
@@ -84,13 +86,15 @@ class ScaleSpace:
                 values[columns[0]] = level_indices
         return {j: pd.factorize(values[j])[0] for j in sorted(values)}
 
+    @cached_property
+    def _random_residuals(self) -> FloatArray:
+        """A random vector that is orthogonal to every direction, and almost surely to no other."""
+        residuals = np.random.default_rng(0).standard_normal(self.n)
+        return residuals - self.basis @ (residuals @ self.basis) / self.n
+
     def _is_spanned(self, codes: IndexArray) -> bool:
         """Return whether the indicator of each level in `codes` is a direction."""
-        if codes.max() >= self.dimension:
-            return False
-        sums = np.array([np.bincount(codes, column) for column in self.basis.T])
-        residuals = np.bincount(codes) - np.square(sums).sum(axis=0) / self.n
-        return bool(residuals.max() < _SPAN_TOLERANCE)
+        return bool(np.abs(np.bincount(codes, self._random_residuals)).max() < _SPAN_TOLERANCE)
 
 
 def whiten_columns(A: FloatArray) -> FloatArray:

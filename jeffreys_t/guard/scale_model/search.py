@@ -9,6 +9,9 @@ import numpy as np
 
 from jeffreys_t.guard.constant_scale.problem import ConstantScaleProblem
 from jeffreys_t.guard.exact_fit.bounds import EMPTY_INDICES, ExactFitBounds
+from jeffreys_t.guard.exact_fit.projection import Projection
+from jeffreys_t.guard.exact_fit.sparse_clusters import is_rounded_perfect_fit
+from jeffreys_t.guard.exact_fit.sparse_design import SparseDesign
 from jeffreys_t.guard.rank import decompose_rank, project_rows
 from jeffreys_t.guard.scale_model.directions import DirectionEvaluator, Singularity
 from jeffreys_t.guard.scale_model.linear_program import MAX_EXACT_ROW_COUNT, optimize_direction
@@ -56,6 +59,20 @@ class SingularitySearch:
             )
             self._bounds_by_rows[key] = problem.exact_fit_bounds
         return self._bounds_by_rows[key]
+
+    def has_perfect_fit(self, level: IndexArray) -> bool:
+        """Return whether a hyperplane fits all rows of `level`, to their recorded precision."""
+        if self.get_bounds(level).perfect_fit:
+            return True
+        return len(level) < self.n and is_rounded_perfect_fit(
+            self._projection, np.isin(self._projection.design.row_indices, level)
+        )
+
+    @cached_property
+    def _projection(self) -> Projection:
+        decomposition = self.get_bounds(self.all_indices).decomposition
+        design = SparseDesign.from_observations(self.spec.observations, decomposition)
+        return Projection(design.select_columns(()))
 
     def is_separable(self, levels: list[IndexArray]) -> bool:
         """Return whether each of `levels` has its own coefficients."""
@@ -106,7 +123,7 @@ class SingularitySearch:
         if self.spec.observations.censored is not None:
             direction = -np.isin(self.all_indices, level).astype(float)
             yield self._evaluator.evaluate_direction(EMPTY_INDICES, direction).singularity
-        if self.get_bounds(level).perfect_fit:
+        if self.has_perfect_fit(level):
             yield Singularity(math.inf, 0, level, level, EMPTY_INDICES)
 
     def _find_worst_hyperplane(self, indices: IndexArray) -> Singularity:

@@ -250,3 +250,18 @@ def test_first_remedy_for_integer_scores_converges():
     fit = jt.fit(PENICILLIN, frame, **(options | remedies[0].options))
     # lme4 estimates σ² = 0.302, of which rounding contributes 1/12.
     assert float(fit.idata.posterior["sigma"].median()) == pytest.approx(0.467, abs=0.08)
+
+
+@pytest.mark.parametrize("sigma", ["~ visit + arm", "~ arm + visit + x", "~ C(visit, Sum) + arm"])
+@pytest.mark.parametrize("visits", ["abbccdd", "daabbcc"])
+def test_reference_level_of_a_scale_factor_is_checked(visits, sigma):
+    frame = simulate_frame(84).assign(visit=np.repeat(list(visits), 12), arm=lambda f: f.g % 2)
+    report = jt.check_propriety("y ~ x + (1 | g)", frame, sigma=sigma, family="normal")
+    assert (report.verdict, report.exact_positions) == ("improper", tuple(range(12)))
+
+
+def test_largest_of_many_scale_levels_is_checked():
+    frame = simulate_frame(424).assign(g=np.minimum(np.arange(424) // 4, 104))
+    frame.loc[frame.g == 104, "y"] = 1.5
+    report = jt.check_propriety("y ~ 1 + (1 | g)", frame, sigma="~ C(g)", family="normal")
+    assert (report.verdict, report.exact_positions) == ("improper", tuple(range(416, 424)))

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import jeffreys_t as jt
+from jeffreys_t.guard.scale_model.scale_space import ScaleSpace
 from jeffreys_t.regression import prepare_regression
 from tests.datasets import load
 
@@ -96,3 +97,15 @@ def test_sampler_converges_at_the_automatic_bound(data, formula, sigma, family):
     fit = jt.fit(formula, load(data), sigma=sigma, family=family, random_seed=0)
     assert fit.propriety.floor_is_automatic
     assert_converged(fit)
+
+
+@pytest.mark.parametrize("first_cell", range(4))
+def test_every_cell_of_an_interaction_beside_another_factor_is_checked(first_cell):
+    cells = (np.arange(2000) // 500 + first_cell) % 4
+    data = {"a": cells // 2, "b": cells % 2, "c": np.arange(2000) % 2}
+    x, y = np.random.default_rng(0).normal(size=(2, 2000))
+    y[:500] = 1 + x[:500]
+    space = ScaleSpace(np.column_stack([data["a"], data["c"], data["b"], data["a"] * data["b"]]))
+    assert sorted(codes.max() + 1 for codes in space.factors) == [2, 4]
+    report = jt.check_propriety("y ~ x", data | {"x": x, "y": y}, sigma="~ a + c + b + a:b")
+    assert (report.nu_threshold, report.exact_positions) == (np.inf, tuple(range(500)))
