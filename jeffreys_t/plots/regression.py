@@ -144,7 +144,11 @@ def _label_intervals(ax: Axes, curves: Curves, ci_prob: float) -> None:
 
 def _label_curve(curves: Curves, index: int) -> str:
     if curves.labels.names == [None]:
-        return "linear predictor" if curves.fit.spec.family.is_symmetric else "median response"
+        return (
+            "median response"
+            if curves.fit.spec.family.has_mode_coefficients
+            else "linear predictor"
+        )
     values = curves.labels.to_frame(index=False).astype(object).iloc[index]
     # `legend` omits a label that starts with "_", unless a zero-width space comes first.
     text = ", ".join(_format_setting(name, value) for name, value in values.items())

@@ -45,7 +45,7 @@ def estimate_residuals(fit: FittedModel, rng: np.random.Generator) -> PointResid
     if observations.groups:
         index = int(np.argsort(model.sigma)[fit.draws.size // 2])
         model = select_draws(fit, np.array([index]))
-        location = model.compute_median(observations)[:, 0]
+        location = model.compute_location(observations)[:, 0]
         scale = np.exp(model.compute_log_scale(observations)[:, 0])
     else:
         location = fit.median_location
@@ -53,7 +53,7 @@ def estimate_residuals(fit: FittedModel, rng: np.random.Generator) -> PointResid
         scale /= observations.sqrt_weights
     shape = {name: float(np.median(model.draws[name])) for name in family.shape_names}
     residuals = observations.adjusted_response - location
-    recorded = (residuals / scale + family.compute_median(shape))[:, None]
+    recorded = (residuals / scale)[:, None]
     scales = np.broadcast_to(scale[:, None], recorded.shape)
     z = impute_residuals(
         StandardizedResiduals(observations, recorded, 1 / scales, np.log(scales), family, shape),

@@ -83,12 +83,11 @@ class Fit(FittedModel):
         -------
         DataFrame
             A row for each term; `sigma`, or `log_sigma_<column>` in a scale model; `nu` if it is
-            unknown; `skew` and, if σ is constant, `median_Intercept`; and the standard deviations
-            and correlations of group effects, as in `sd(x | g)`. The columns are `median`,
-            `lower`, `upper`; `p_positive`, the posterior probability of a value above 0; and the
-            MCMC diagnostics `ess_bulk`, `ess_tail` and `r_hat`. If the posterior has a closed
-            form (normal errors, with no rounding or censoring), the values have no Monte Carlo
-            error and the diagnostics do not apply.
+            unknown; `skew`; and the standard deviations and correlations of group effects, as in
+            `sd(x | g)`. The columns are `median`, `lower`, `upper`; `p_positive`, the posterior
+            probability of a value above 0; and the MCMC diagnostics `ess_bulk`, `ess_tail` and
+            `r_hat`. If the posterior has a closed form (normal errors, with no rounding or
+            censoring), the values have no Monte Carlo error and the diagnostics do not apply.
         """
         return summarize_posterior(self, ci_prob, interval)
 
@@ -140,8 +139,8 @@ class Fit(FittedModel):
             of the fitted observations.
         kind
             "observation" gives the prediction interval of a new response, before any rounding or
-            censoring. "line" gives the credible interval of the linear predictor, or under
-            skewed errors of the median response.
+            censoring. "line" gives the credible interval of the linear predictor, which is the
+            median response.
         ci_prob
             The probability of the equal-tailed intervals.
 
@@ -294,8 +293,8 @@ class Fit(FittedModel):
 
         As in emmeans, the levels of other factors have equal weights, and numeric predictors and
         the offset are held at their means. A factor that is nested in the data is combined only
-        with its own parents. Under skewed errors the values are medians of the response, and group
-        effects are 0. A row that needs an empty cell is NaN, with a warning.
+        with its own parents. Group effects are 0. A row that needs an empty cell is NaN, with a
+        warning.
 
         Parameters
         ----------
@@ -348,8 +347,8 @@ class Fit(FittedModel):
     ) -> pd.DataFrame:
         """Estimate the derivative of the linear predictor, averaged over the observations.
 
-        It passes through every transform, spline and interaction of `variable`. Under skewed
-        errors it is the derivative of the median of the response, and group effects are 0.
+        It passes through every transform, spline and interaction of `variable`. Group effects
+        are 0.
 
         Parameters
         ----------

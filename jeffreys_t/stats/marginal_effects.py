@@ -43,7 +43,7 @@ class CellEffects:
 
     X: FloatArray
     constant: FloatArray
-    median_shift: FloatArray | None  # (cells, draws): the median of skewed errors.
+    median_shift: FloatArray | None  # (cells, draws): the median minus the mode, if Xβ is the mode.
 
     def select_cells(self, indices: IndexArray | slice) -> CellEffects:
         shift = None if self.median_shift is None else self.median_shift[indices]
@@ -127,10 +127,7 @@ def compute_slopes(
     """Implement `Fit.compute_slopes`."""
     columns, predictor = GridColumns(fit.regression.design), fit.regression.design.encoding
     name = columns.resolve_name("variable", variable)
-    # The scale moves the median only under skewed errors.
-    if not (columns if fit.spec.family.is_symmetric else columns.for_all_formulas).is_continuous(
-        name
-    ):
+    if not columns.is_continuous(name):
         raise ValueError(
             f"{name!r} is a factor or a date in this model, so it has no slope. "
             f"compare_levels({name!r}) gives the differences between its values."
@@ -181,13 +178,14 @@ def _average_error_median(
 ) -> FloatArray | None:
     """Average the median of the errors, or its derivative in a column, over each cell of `grid`.
 
-    The result has the shape (cells, draws), for an observation of median weight. None means 0.
+    The result has the shape (cells, draws), for an observation of median weight. It is None, for 0,
+    unless the coefficients describe the mode, as those of a loaded skew-t fit may.
     """
     draws, predictor = fit.draws.pooled, fit.regression.design.scale_encoding
     scale_names = [] if predictor is None else list(predictor.data)
-    if fit.spec.family.is_symmetric or derivative_name not in (None, *scale_names):
+    if not fit.spec.family.has_mode_coefficients or derivative_name not in (None, *scale_names):
         return None
-    median = fit.spec.family.compute_median(draws) / np.median(fit.observations.sqrt_weights)
+    median = -fit.spec.family.compute_mode(draws) / np.median(fit.observations.sqrt_weights)
     if predictor is None:
         return np.broadcast_to(median * draws["sigma"], (grid.cell_count, fit.draws.size))
     check_table_size(grid, fit.draws.size, "draws")

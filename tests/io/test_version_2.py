@@ -9,7 +9,6 @@ import pytest
 
 import jeffreys_t as jt
 from jeffreys_t.sampling.settings import SamplerSettings
-from tests.io.data.version_1 import generate as version_1
 from tests.io.data.version_2.generate import FIXTURE_DIRECTORY, compute_results, simulate_data
 from tests.io.test_version_1 import assert_same_results
 
@@ -22,11 +21,7 @@ def load_fixture(name):
 
 
 def assert_expected_results(fit, name):
-    if name not in SKEWED_NAMES:
-        assert_same_results(fit, compute_results(fit), EXPECTED[name])
-        return
     expected = deepcopy(EXPECTED[name])
-    del expected["tables"]["means"], expected["tables"]["differences"]
     summary = expected["tables"]["summary"]
     if "median_Intercept" in summary["index"]:  # A derived row, which `predict` still gives.
         index = summary["index"].index("median_Intercept")
@@ -34,7 +29,7 @@ def assert_expected_results(fit, name):
         row = {"x": [0.0], "flag": [False]}
         actual = fit.predict(row, "line", weights=[1.0], group_effects="none").iloc[0]
         assert actual.tolist() == pytest.approx(summary["data"].pop(index)[:3])
-    assert_same_results(fit, version_1.compute_results(fit), expected)
+    assert_same_results(fit, compute_results(fit), expected)
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -54,7 +49,6 @@ def test_coefficients_of_the_mode_are_never_taken_for_those_of_the_median(name):
         lambda: fit.regression.posterior.drop_row(0).sample(
             SamplerSettings(), np.random.default_rng(0)
         ),
-        lambda: fit.compute_marginal_means("flag"),
     ):
         with pytest.raises(ValueError, match=r"saved by an earlier release.*Fit the model again"):
             compute_result()
@@ -67,3 +61,16 @@ def test_new_skewed_fit_has_a_version_and_a_family_key_that_version_2_lacks(tmp_
         assert file["jeffreys_t"].attrs["format_version"] > 2
         assert json.loads(file["jeffreys_t/fit"].attrs["fit"])["family"] == "median_skew_t"
     assert jt.load(tmp_path / "fit.nc").spec.family == fit.spec.family
+
+
+@pytest.mark.parametrize("name", SKEWED_NAMES)
+def test_slopes_of_a_fit_to_the_mode_are_those_of_its_predicted_median(name):
+    fit, data = load_fixture(name), simulate_data()
+    weights = fit.observations.weights
+    options = {"weights": 1.0 if weights is None else np.median(weights), "group_effects": "none"}
+    above, below = (
+        fit.predict_draws(data.assign(x=data.x + step), "line", **options).mean("obs")
+        for step in (1e-4, -1e-4)
+    )
+    slope = fit.compute_slopes("x")["median"].item()
+    assert slope == pytest.approx(np.median(above - below) / 2e-4, rel=1e-5)
