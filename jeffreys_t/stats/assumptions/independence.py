@@ -15,6 +15,7 @@ from jeffreys_t.stats.assumptions.trend_terms import iter_trend_terms
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _MIN_CORRELATION = 0.1  # At it, a 95% interval of a mean covers 92%.
+_FIXED_FACTOR_DISCOUNT = 0.85
 # Of the autocovariance: the most that suggested terms leave, and the least that a second explains.
 _MAX_REMAINING_FRACTION, _TERM_PENALTY = 0.25, 0.05
 
@@ -66,7 +67,7 @@ def check_independence(
     violations = [
         x for x in candidates if x.correlation >= _MIN_CORRELATION and x.z_score > min_z_score
     ]
-    scores = max(violations or candidates, key=lambda x: x.z_score)
+    scores = max(violations or candidates, key=_compute_priority)
     if not violations:
         return CheckResult(scores.correlation)
     factor, time_name = scores.sequence.factor.label, scores.sequence.time_name
@@ -76,6 +77,14 @@ def check_independence(
         f"{rows}{f' within {factor}' * bool(factor)} have correlated errors "
         f"({scores.correlation:.2f}), so the intervals are too narrow."
         f"{_suggest_trend_terms(fit, scores, advised)}",
+    )
+
+
+def _compute_priority(scores: _SerialScores) -> float:
+    """Return the z score, discounted in a fixed factor, whose levels inherit any correlation."""
+    factor = scores.sequence.factor
+    return scores.z_score * (
+        _FIXED_FACTOR_DISCOUNT if factor.label and not factor.is_grouping else 1
     )
 
 

@@ -100,22 +100,23 @@ def _follows_response(
     Any residuals are then correlated. A response that grows with a sorted predictor, such as time,
     was not sorted itself.
     """
-    observations, order = fit.observations, sequence.order
-    masks = [sequence.is_pair]
-    for keys in [factor.level_indices for factor in factors], columns.values():
-        masks.append(np.all([masks[-1], *(np.diff(key[order]) == 0 for key in keys)], axis=0))
-    for is_pair in masks:
-        if is_pair.sum() < _MIN_CELL_PAIR_FRACTION * sequence.is_pair.sum():
+    y, sides = fit.observations.y, fit.observations.censored
+    first, second = sequence.order[:-1][sequence.is_pair], sequence.order[1:][sequence.is_pair]
+    min_pair_count = _MIN_CELL_PAIR_FRACTION * len(first)
+    for keys in [], [factor.level_indices for factor in factors], columns.values():
+        for key in keys:
+            is_same_cell = key[first] == key[second]
+            first, second = first[is_same_cell], second[is_same_cell]
+        if len(first) < min_pair_count:
             break
-        first, second = order[:-1][is_pair], order[1:][is_pair]
-        if (sides := observations.censored) is not None:
+        if sides is not None:
             changes = sides[second] - sides[first]
             if _is_sorted(changes[changes != 0]):
                 return True
-        is_changed = observations.y[second] != observations.y[first]
-        first, second = first[is_changed], second[is_changed]
-        if _is_sorted(observations.y[second] - observations.y[first]):
-            return not any(_is_sorted(x[second] - x[first]) for x in columns.values())
+        is_changed = y[first] != y[second]
+        before, after = first[is_changed], second[is_changed]
+        if _is_sorted(y[after] - y[before]):
+            return not any(_is_sorted(x[after] - x[before]) for x in columns.values())
     return False
 
 
