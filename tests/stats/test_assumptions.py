@@ -248,6 +248,13 @@ def test_correlation_within_levels_is_found_in_any_row_order(formula, unit_count
         assert row["remedy"].endswith("too narrow."), "No term removes autoregressive errors."
 
 
+@pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
+def test_shuffled_series_is_ordered_by_its_dates(zone):
+    data = simulate_panel(1, 200, 0.7).assign(date=pd.date_range("2021", periods=200, tz=zone))
+    fit = jt.fit("y ~ x + I(date.dt.weekday)", data.sample(frac=1, random_state=0), **NORMAL)
+    assert get_remedy(fit, "independence").startswith("Rows that are consecutive in date have")
+
+
 def test_independent_panel_sorted_by_the_response_has_no_violation():
     data = simulate_panel(12, 30, 0).sort_values(["unit", "y"])
     assert not list_violations(jt.fit("y ~ x + period + C(unit)", data, **NORMAL))

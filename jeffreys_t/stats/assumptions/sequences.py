@@ -66,9 +66,9 @@ def _list_factors(fit: FittedModel) -> list[Factor]:
 def _read_ordered_columns(fit: FittedModel) -> dict[str, FloatArray]:
     """Return the model's columns of numbers or dates, whether or not it treats them as factors."""
     return {
-        name: column.to_numpy(float) if column.dtype.kind != "M" else column.rank("dense").values
+        name: (column.rank(method="dense") if column.dtype.kind in "mM" else column).to_numpy(float)
         for name, column in fit.regression.design.list_columns().items()
-        if column.dtype.kind in "iufM"
+        if column.dtype.kind in "iufmM"
     }
 
 
