@@ -82,8 +82,6 @@ class Regression:
         """Pass the guard the exact fits among the modes of `posterior`, by default this one."""
         if not (self.family.has_heavy_tails and self.observations.is_point.any()):
             return self
-        if self.observations.groups:  # Only one mode is listed, and its residuals include Zu.
-            return self
         regression = self
         candidate_fits: tuple[IndexArray, ...] = ()
         for _ in range(_MAX_REASSESSMENTS):
@@ -105,8 +103,7 @@ class Regression:
     def _check_automatic_nu_min(self) -> Self:
         """Remove or refuse an automatic `nu_min` that determines the result."""
         report = self.propriety
-        # With groups a pilot run costs as much as the fit, whose printout reports ν at its bound.
-        if not report.floor_is_automatic or self.observations.groups:
+        if not report.floor_is_automatic:
             return self
         effect = measure_nu_min_effect(self.posterior, report.nu_threshold)
         if effect is None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jeffreys_t.group_terms import build_group_design
 from jeffreys_t.observations import Observations
 from jeffreys_t.utils.typing import IndexArray
 
@@ -21,8 +22,10 @@ def find_candidate_fits(
     """Return the inliers of each of `modes` whose smallest σ is far below the other residuals."""
     candidate_fits = []
     for mode in modes:
-        residuals = np.abs(observations.adjusted_response - observations.X @ mode["beta"])
-        residuals *= observations.sqrt_weights
+        location = observations.X @ mode["beta"]
+        if observations.groups:
+            location += build_group_design(observations.groups) @ mode["group_effects"]
+        residuals = np.abs(observations.adjusted_response - location) * observations.sqrt_weights
         scale = max(
             _compute_min_sigma(observations, mode), _RESIDUAL_TOLERANCE * np.median(residuals)
         )

@@ -9,13 +9,8 @@ from jeffreys_t.draws import Draws
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.convergence import warn_unless_converged
 from jeffreys_t.sampling.factor_posterior import FactorPosterior, has_large_factor
-from jeffreys_t.sampling.groups.initialization import InitialFit, fit_initial_model
-from jeffreys_t.sampling.groups.sampler import (
-    TransformedGroupPosterior,
-    describe_stuck_effects,
-    sample_group_posterior,
-)
-from jeffreys_t.sampling.groups.target import GroupTarget
+from jeffreys_t.sampling.groups.modes import GroupMode, find_group_modes
+from jeffreys_t.sampling.groups.sampler import describe_stuck_effects, sample_group_posterior
 from jeffreys_t.sampling.posterior import LaplaceApproximation, Posterior, mix_data_into_seed
 from jeffreys_t.sampling.precompilation import precompile_sampler
 from jeffreys_t.sampling.settings import SamplerSettings
@@ -24,6 +19,8 @@ from jeffreys_t.utils.typing import FloatArray
 from jeffreys_t.utils.warnings import warn_caller
 
 _APPROXIMATION_DRAWS, _APPROXIMATION_DRAWS_PER_COLUMN = 200, 10
+_PILOT_SETTINGS = SamplerSettings(draws=500, cores=1, progressbar=False)
+_MAX_MODE_MASS_ERROR = 0.05
 
 
 def create_posterior(spec: RegressionSpec, exact_fit_indices: tuple[int, ...] = ()) -> Posterior:
@@ -41,31 +38,28 @@ class GroupApproximation(LaplaceApproximation):
 
 
 class GroupPosterior(Posterior):
-    """A posterior with group effects. Its modes belong to single levels, and are not listed."""
+    """A posterior with group effects. The modes of single levels are sampled, but not listed."""
 
     @cached_property
     @limit_blas_threads
-    def initial_fit(self) -> InitialFit:
+    def group_modes(self) -> list[GroupMode]:
         with precompile_sampler(self.spec):
-            return fit_initial_model(GroupTarget.from_spec(self.spec))
+            return find_group_modes(self.spec)
 
     @cached_property
     def mode_parameters(self) -> list[dict[str, FloatArray]]:
-        return [self.initial_fit.target.map_to_parameters(self.initial_fit.vector)]
+        return [mode.parameters for mode in self.group_modes]
 
     def draw_approximate_sample(self, draw_count: int) -> dict[str, FloatArray]:
-        transformed, rng = (
-            TransformedGroupPosterior.from_initial_fit(self.initial_fit),
-            np.random.default_rng(0),
-        )
+        transformed, rng = self.group_modes[0].transformed, np.random.default_rng(0)
         return transformed.map_to_parameters(
             rng.standard_normal((draw_count, transformed.density.dimension)), rng
         )
 
     @limit_blas_threads
     def approximate_main_mode(self) -> GroupApproximation:
-        initial, (parameters,) = self.initial_fit, self.mode_parameters
-        shape = initial.target.compute_shape(initial.vector)
+        main, *others = self.group_modes
+        parameters, shape = main.parameters, main.target.compute_shape(main.point.vector)
         draw_count = _APPROXIMATION_DRAWS + _APPROXIMATION_DRAWS_PER_COLUMN * self.observations.p
         sample = self.draw_approximate_sample(draw_count)
         log_sigma = (
@@ -83,7 +77,8 @@ class GroupPosterior(Posterior):
             log_sigma=parameters.get("log_sigma", np.log([shape["sigma"]])),
             beta_factor=beta_factor,
             log_sigma_factor=log_sigma_factor,
-            is_multimodal=any(level.has_deep_barrier for level in initial.target.folded_levels),
+            is_multimodal=bool(others)
+            or any(x.has_deep_barrier for x in main.target.folded_levels),
             parameters=parameters,
         )
 
@@ -94,17 +89,22 @@ class GroupPosterior(Posterior):
         settings.check_size(
             self.observations.p + sum(term.effect_count for term in self.observations.groups)
         )
-        draws = sample_group_posterior(
-            self.initial_fit, settings, mix_data_into_seed(rng, self.observations)
+        draws, mass_error = sample_group_posterior(
+            self.group_modes, settings, mix_data_into_seed(rng, self.observations)
         )
         if not quiet:
             warn_unless_converged(draws)
             if message := describe_stuck_effects(self.observations.groups, draws):
                 warn_caller(message)
+            if mass_error > _MAX_MODE_MASS_ERROR:
+                warn_caller(
+                    "The posterior has separate modes whose probabilities have a Monte Carlo error "
+                    f"of {mass_error:.2f}, so the credible intervals are approximate. Increase draws."
+                )
         return draws
 
     def draw_pilot_sample(self) -> Draws:
-        return self.sample(SamplerSettings(cores=1), np.random.default_rng(0), quiet=True)
+        return self.sample(_PILOT_SETTINGS, np.random.default_rng(0), quiet=True)
 
     def estimate_log_marginal_likelihood(self, rng: np.random.Generator) -> tuple[float, float]:
         raise ValueError(

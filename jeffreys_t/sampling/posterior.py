@@ -138,6 +138,9 @@ class Posterior:
         absorption = rows.absorption
         columns = [*absorption.other_X.T, absorption.level_indices] if absorption else rows.X.T
         keys = [*columns, *(() if rows.scale_design is None else rows.scale_design.T)]
+        keys += [
+            column for term in rows.groups for column in (*term.covariates.T, term.level_indices)
+        ]
         order = np.lexsort([*keys, rows.sqrt_weights, *rows.bounds, rows.adjusted_response])
         indices = np.sort(np.argsort(order)[list(self.exact_fit_indices)])
         return replace(

@@ -2,25 +2,21 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
 from jeffreys_t.draws import Draws
 from jeffreys_t.group_terms import GroupTerm
-from jeffreys_t.numerics.least_squares import iter_row_slices
-from jeffreys_t.sampling.attempt import Budget
+from jeffreys_t.sampling.attempt import MIN_REPORTED_MODE_MASS, Budget
+from jeffreys_t.sampling.bridge_sampling import estimate_log_constant
 from jeffreys_t.sampling.convergence import compute_run_length_factor, has_converged, select_attempt
-from jeffreys_t.sampling.density.callback import CompiledCallback
-from jeffreys_t.sampling.groups.hyperparameters import HyperparameterMap, fit_hyperparameter_map
-from jeffreys_t.sampling.groups.initialization import InitialFit
-from jeffreys_t.sampling.groups.normal_approximation import (
-    build_transport_map,
-    fit_row_approximation,
-)
-from jeffreys_t.sampling.groups.target import GroupTarget
-from jeffreys_t.sampling.nuts import NutsRun, SamplerConfiguration, run_nuts
+from jeffreys_t.sampling.groups.modes import GroupMode, split_into_components
+from jeffreys_t.sampling.groups.transformed import TransformedGroupPosterior
+from jeffreys_t.sampling.nuts import SamplerConfiguration
 from jeffreys_t.sampling.settings import SamplerSettings
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.typing import FloatArray, IndexArray
@@ -37,7 +33,6 @@ _CONSERVATIVE = SamplerConfiguration(500, 0.99, max_tree_depth=8)
 _BUDGET = Budget(operations=6e9, evaluations_per_draw=32)
 
 _PILOT_CHAINS, _PILOT_DRAWS = 2, (40, 150)
-_MAX_REFIT_DRAWS = 1000
 _MIN_THREE_STEP_SIZE = 0.5  # A pilot with longer steps has found a nearly normal density.
 _MIN_THREE_STEP_ROWS = 1000
 _MAX_EFFECT_VARIANCE_RATIO, _REFERENCE_HALF = 0.1, 500  # An R-hat of 1.05, for 1,000 draws.
@@ -45,88 +40,12 @@ _MAX_THINNING = 16
 _MAX_STORED_VALUES = 2e8
 
 
-@dataclass(frozen=True, eq=False)
-class TransformedGroupPosterior:
-    """The posterior in coordinates that are nearly standard normal."""
+class _Attempt(NamedTuple):
+    """One run, and for a component of a mixture its log mass and that estimate's error."""
 
-    target: GroupTarget
-    transport: CompiledCallback
-    hyperparameter_map: HyperparameterMap
-
-    @classmethod
-    def from_initial_fit(cls, initial: InitialFit) -> TransformedGroupPosterior:
-        return cls(initial.target, initial.transport, initial.hyperparameter_map)
-
-    @property
-    def is_marginal(self) -> bool:
-        """Whether the map is exact, so that z is standard normal and NUTS need not sample it."""
-        return self.target.has_exact_transport
-
-    @cached_property
-    def density(self) -> CompiledCallback:
-        return self._wrap_transport(has_z=not self.is_marginal)
-
-    def _wrap_transport(self, has_z: bool) -> CompiledCallback:
-        return self.hyperparameter_map.wrap_density(self.transport, self.target.layout, has_z)
-
-    @property
-    def evaluation_cost(self) -> float:
-        """The approximate number of operations in one leapfrog step."""
-        observations, layout = self.target.observations, self.target.layout
-        b, column_count = layout.border_count, sum(term.column_count for term in layout.terms)
-        row_cost = 3 + observations.p / 2 + 2 * column_count + 110 * (~observations.is_point).mean()
-        shift_count = sum(len(level.shifts) for level in self.target.folded_levels)
-        level_cost = layout.dimension * (25 + b * b / 2)
-        return 4000 + observations.n * row_cost + level_cost + b**3 + 500 * shift_count
-
-    def run_chains(
-        self,
-        configuration: SamplerConfiguration,
-        settings: SamplerSettings,
-        rng: np.random.Generator,
-    ) -> NutsRun:
-        def draw_initial_position(rng: np.random.Generator) -> FloatArray:
-            return rng.standard_normal(self.density.dimension).clip(-2, 2)
-
-        run = run_nuts(self.density, draw_initial_position, configuration, settings, rng)
-        assert run is not None, "Only a limit on steps stops a run early."
-        return run
-
-    def refit_maps(self, run: NutsRun) -> TransformedGroupPosterior:
-        """Return the same posterior with both maps fitted to the draws of `run`."""
-        target, positions = self.target, np.concatenate(run.positions)
-        positions = positions[:: -(-len(positions) // _MAX_REFIT_DRAWS)]
-        values, z = self.hyperparameter_map.map_positions(positions)
-        hyperparameter_map = fit_hyperparameter_map(values, z[:, : target.layout.border_count])
-        if self.is_marginal:
-            return replace(self, hyperparameter_map=hyperparameter_map)
-        rows = fit_row_approximation(target, self.density, positions)
-        reference = target.layout.constrain_hyperparameters(np.median(values, axis=0))
-        return type(self)(target, build_transport_map(target, rows, reference), hyperparameter_map)
-
-    def map_to_parameters(
-        self, positions: FloatArray, rng: np.random.Generator
-    ) -> dict[str, FloatArray]:
-        """Return the parameters at each row of `positions`, drawing z if the density lacks it."""
-        target, density = self.target, self._wrap_transport(has_z=True)
-        values: dict[str, FloatArray] = {}
-        for chunk in iter_row_slices(len(positions), density.dimension, 2**16):
-            z = rng.standard_normal((len(positions[chunk]), density.dimension - positions.shape[1]))
-            records = target.record_evaluations(density, np.hstack([positions[chunk], z]))
-            for name, x in target.map_to_parameters(target.unfold_levels(records, rng)).items():
-                if name not in values:
-                    values[name] = np.empty((len(positions), *x.shape[1:]))
-                values[name][chunk] = x
-        return values
-
-    def build_draws(self, run: NutsRun, thinning: int, rng: np.random.Generator) -> Draws:
-        """Map every `thinning`-th position of `run` to the user's units."""
-        positions = run.positions[:, ::thinning]
-        shape = positions.shape[:2]
-        values = self.map_to_parameters(positions.reshape(-1, positions.shape[2]), rng)
-        stats = {name: x[:, ::thinning].copy() for name, x in run.stats.items()}
-        stats["diverging"] = run.stats["diverging"].reshape(*shape, thinning).any(axis=-1)
-        return Draws({name: x.reshape(*shape, *x.shape[1:]) for name, x in values.items()}, stats)
+    draws: Draws
+    log_mass: float = 0.0
+    log_mass_error: float = 0.0
 
 
 def find_stuck_effects(draws: Draws) -> IndexArray:
@@ -161,21 +80,52 @@ def describe_stuck_effects(terms: tuple[GroupTerm, ...], draws: Draws) -> str | 
 
 
 def sample_group_posterior(
-    initial: InitialFit, settings: SamplerSettings, rng: np.random.Generator
-) -> Draws:
-    """Return the first draws that converge, or else those that are nearest to it."""
-    return select_attempt(
-        _iter_attempts(initial, settings, rng),
-        lambda draws: draws,
-        lambda draws: has_converged(draws) and not len(find_stuck_effects(draws)),
-    )
+    modes: list[GroupMode], settings: SamplerSettings, rng: np.random.Generator
+) -> tuple[Draws, float]:
+    """Return draws from all `modes`, and the largest standard error of a mode's probability.
+
+    Each mode is sampled alone and weighed by bridge sampling, since chains cannot move between
+    maps that have thousands of coordinates.
+    """
+    sequences = [_iter_attempts(each, settings, rng) for each in split_into_components(modes)]
+    attempts = [next(sequence) for sequence in sequences]
+    for k in np.flatnonzero(_compute_masses(attempts) >= MIN_REPORTED_MODE_MASS / 10):
+        attempts[k] = select_attempt(
+            chain([attempts[k]], sequences[k]),
+            lambda attempt: attempt.draws,
+            lambda draws: has_converged(draws) and not len(find_stuck_effects(draws)),
+        )
+    if len(attempts) == 1:
+        return attempts[0].draws, 0.0
+    masses = _compute_masses(attempts)
+    errors = masses * (1 - masses) * math.hypot(*(each.log_mass_error for each in attempts))
+    return _mix_draws([each.draws for each in attempts], masses, rng), float(errors.max())
+
+
+def _compute_masses(attempts: list[_Attempt]) -> FloatArray:
+    return softmax([attempt.log_mass for attempt in attempts])
+
+
+def _mix_draws(components: list[Draws], masses: FloatArray, rng: np.random.Generator) -> Draws:
+    """Take each draw from one of `components`, with the probabilities `masses`."""
+    labels = rng.choice(len(components), components[0].shape, p=masses)
+
+    def mix_arrays(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        result = {name: array.copy() for name, array in parts[0].items()}
+        for k, part in enumerate(parts[1:], start=1):
+            for name, array in part.items():
+                result[name][labels == k] = array[labels == k]
+        return result
+
+    reported = sorted(masses[masses >= MIN_REPORTED_MODE_MASS].tolist(), reverse=True)
+    values, stats = [each.values for each in components], [each.stats for each in components]
+    return Draws(mix_arrays(values), mix_arrays(stats), tuple(reported))
 
 
 def _iter_attempts(
-    initial: InitialFit, settings: SamplerSettings, rng: np.random.Generator
-) -> Iterator[Draws]:
+    posterior: TransformedGroupPosterior, settings: SamplerSettings, rng: np.random.Generator
+) -> Iterator[_Attempt]:
     """Each run refits the maps for the next, until the budget is used."""
-    posterior = TransformedGroupPosterior.from_initial_fit(initial)
     for draw_count in _PILOT_DRAWS[posterior.is_marginal :]:
         pilot_settings = replace(settings, draws=draw_count, chains=_PILOT_CHAINS, tune=None)
         run = posterior.run_chains(_PILOT, pilot_settings, rng)
@@ -203,7 +153,11 @@ def _iter_attempts(
             configuration, replace(settings, draws=settings.draws * thinning, tune=tune), rng
         )
         draws = posterior.build_draws(run, thinning, rng)
-        yield draws
+        if posterior.component is None:
+            yield _Attempt(draws)
+        else:
+            log_constant, error = estimate_log_constant(posterior.density, run, rng)
+            yield _Attempt(draws, log_constant + posterior.log_jacobian, error)
         remaining_steps -= run.step_count
         affordable = int(remaining_steps / run.step_count)
         if configuration is _THREE_STEPS or (draws.divergences and affordable >= 2):

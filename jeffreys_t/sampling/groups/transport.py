@@ -249,7 +249,7 @@ def _apply_gains(directions: FloatArray, gains: FloatArray, x: FloatArray) -> No
 
 
 def evaluate_separate_map(dimension: int, inputs: Any, outputs: Any, value: Any, data: Any) -> int:
-    """Map the separate effects, and add the log Jacobian but for the constant of the gains."""
+    """Map the separate effects, and add the log Jacobian."""
     arguments, d = get_arguments(data), int(dimension)
     terms = get_matrix(arguments[1])
     precisions, linear_terms = get_vector(arguments[2]), get_vector(arguments[3])
@@ -278,7 +278,7 @@ def evaluate_separate_map(dimension: int, inputs: Any, outputs: Any, value: Any,
     status = invoke_callback(get_callback(arguments[0]), x, gradient, carray(value, 1))
     if status != OK:
         return status
-    value[0] += count * x[LOG_RHO] + sum_logarithms(sds)
+    value[0] += count * x[LOG_RHO] + sum_logarithms(sds) + sum_logarithms(gains)
     z_bar, v_bar = gradient[start : start + count], np.zeros(count)
     for k in range(len(terms)):
         term = read_term(terms, k)

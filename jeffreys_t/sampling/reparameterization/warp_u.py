@@ -27,10 +27,10 @@ from jeffreys_t.sampling.density.callback import (
 )
 from jeffreys_t.sampling.modes.search import Mode
 from jeffreys_t.utils.jit import compile_internal
-from jeffreys_t.utils.typing import FloatArray
+from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _WEIGHT_DF = 8.0
-_DENSITY, _MODE_INDEX, _LOG_MAXIMA, _CENTERS, _INVERSE_FACTORS = range(5)
+_DENSITY, _INDICES, _LOG_MAXIMA, _CENTERS, _INVERSE_FACTORS = range(5)
 
 
 def split_into_components(modes: list[Mode]) -> list[CompiledCallback]:
@@ -38,13 +38,28 @@ def split_into_components(modes: list[Mode]) -> list[CompiledCallback]:
     density, u_index = modes[0].target.density, modes[0].target.layout.u
     if len(modes) == 1:
         return [density]
+    centers = np.array([mode.position[:u_index] for mode in modes])
     factors = np.array([mode.laplace.factor for mode in modes])
-    log_maxima = np.array([mode.log_mass for mode in modes]) - np.linalg.slogdet(factors)[1]
-    mixture = log_maxima, np.array([m.position[:u_index] for m in modes]), np.linalg.inv(factors)
+    log_masses = np.array([mode.log_mass for mode in modes])
     return [
-        CompiledCallback(_evaluate_component, density.dimension, (density, index, *mixture))
-        for index in np.arange(len(modes), dtype=float)[:, None]
+        build_component(density, index, np.arange(u_index), centers, factors, log_masses)
+        for index in range(len(modes))
     ]
+
+
+def build_component(
+    density: CompiledCallback,
+    mode_index: int,
+    coordinates: IndexArray,
+    centers: FloatArray,
+    factors: FloatArray,
+    log_masses: FloatArray,
+) -> CompiledCallback:
+    """Return `density` times one mode's weight in a mixture of t densities on `coordinates`."""
+    log_maxima = log_masses - np.linalg.slogdet(factors)[1]
+    indices = np.append(coordinates, mode_index).astype(float)
+    arguments = density, indices, log_maxima, centers, np.linalg.inv(factors)
+    return CompiledCallback(_evaluate_component, density.dimension, arguments)
 
 
 def sum_densities(densities: tuple[CompiledCallback, ...]) -> CompiledCallback:
@@ -74,21 +89,24 @@ def _evaluate_component(length: int, inputs: Any, outputs: Any, value: Any, data
     status = invoke_callback(get_callback(arguments[_DENSITY]), x, gradient, carray(value, 1))
     log_maxima, centers = get_vector(arguments[_LOG_MAXIMA]), get_matrix(arguments[_CENTERS])
     inverse_factors = get_array_3d(arguments[_INVERSE_FACTORS])
-    mode_count, d = centers.shape
+    indices, (mode_count, d) = get_vector(arguments[_INDICES]), centers.shape
     log_weights, gradients = np.empty(mode_count), np.empty((mode_count, d))
     offset, z = np.empty(d), np.empty(d)
     for k in range(mode_count):
         for j in range(d):
-            offset[j], gradients[k, j] = x[j] - centers[k, j], 0.0
+            offset[j], gradients[k, j] = x[int(indices[j])] - centers[k, j], 0.0
         for j in range(d):
             z[j] = compute_dot(inverse_factors[k, j], offset)
         quadratic = _WEIGHT_DF + compute_dot(z, z)
         log_weights[k] = log_maxima[k] - (_WEIGHT_DF + d) / 2 * math.log(quadratic)
         for j in range(d):
             add_multiple(gradients[k], -(_WEIGHT_DF + d) / quadratic * z[j], inverse_factors[k, j])
-    index = int(get_vector(arguments[_MODE_INDEX])[0])
-    add_multiple(gradient, 1.0, gradients[index])
-    value[0] += log_weights[index] - _compute_log_sum(log_weights, gradients, -1.0, gradient)
+    mode_index = int(indices[d])
+    weight_gradient = gradients[mode_index].copy()
+    value[0] += log_weights[mode_index]
+    value[0] -= _compute_log_sum(log_weights, gradients, -1.0, weight_gradient)
+    for j in range(d):
+        gradient[int(indices[j])] += weight_gradient[j]
     return status if abs(value[0]) < math.inf else NOT_FINITE
 
 
