@@ -9,7 +9,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from jeffreys_t.numerics.extremes import compute_robust_distances
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
+
+_MAX_COVARIATE_DISTANCE = 100.0  # In median absolute deviations.
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +51,13 @@ class GroupTerm:
         )
 
     def compute_whitening(self, sqrt_weights: FloatArray) -> FloatArray:
-        """Return the upper triangular R with RᵀR = Σ weight·zzᵀ/levels, which scales the prior."""
-        R = np.linalg.qr(self.covariates * sqrt_weights[:, None], mode="r")
+        """Return the upper triangular R with RᵀR = Σ weight·zzᵀ/levels, which scales the prior.
+
+        Rows with an extreme covariate fade out, or one fill value would set that scale.
+        """
+        distances = np.max([compute_robust_distances(z) for z in self.covariates.T], axis=0)
+        fading = np.square(_MAX_COVARIATE_DISTANCE / distances.clip(min=_MAX_COVARIATE_DISTANCE))
+        R = np.linalg.qr(self.covariates * (sqrt_weights * fading)[:, None], mode="r")
         return R * np.sign(R.diagonal())[:, None] / np.sqrt(len(self.levels))
 
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, Self, TypedDict, Unpack
 
 from jeffreys_t.design import Design, build_design
-from jeffreys_t.design.limits import check_magnitudes
+from jeffreys_t.design.limits import check_fill_values, check_magnitudes
 from jeffreys_t.families import Family, resolve_family
 from jeffreys_t.guard import (
     ImproperPosteriorError,
@@ -159,6 +159,8 @@ def prepare_regression(
         family, options.get("prior", "independence"), options.get("nu"), design.observations.p
     )
     check_magnitudes(design.observations, design.response)
+    if error_family.has_heavy_tails:
+        check_fill_values(design.observations)
     regression = Regression.from_design(design, error_family, prior, options.get("nu_min", "auto"))
     if not (report := regression.propriety).remedies:
         return regression

@@ -116,6 +116,16 @@ def check_fill_value_in_x(name):
     check_fill_value(name, "x", -9999.0)
 
 
+def check_huge_fill_value_in_x(name):
+    """No float can hold both it and the other values' effect, so the error names the rows."""
+    data = simulate_data(MODELS[name])
+    data.loc[[40, 41], "x"] = NETCDF_FILL_VALUE
+    with pytest.raises(ValueError, match=r"'x' has the value 9.96921e\+36 in rows 40, 41.*NaN"):
+        fit_model(MODELS[name], data)
+    data = data.replace({"x": {NETCDF_FILL_VALUE: np.nan}})
+    assert_slope_is_recovered(fit_model(MODELS[name], data, missing="drop"), name)
+
+
 def check_pile_at_limit(name):
     """The guard refuses, and its first remedy recovers the slope."""
     data = simulate_data(MODELS[name])
@@ -153,6 +163,7 @@ HARD_INPUTS = (
     check_shifted_origin,
     check_fill_value_in_y,
     check_fill_value_in_x,
+    check_huge_fill_value_in_x,
     check_pile_at_limit,
     check_two_regimes,
     check_outlying_level,
