@@ -14,8 +14,9 @@ MAX_GROUP_EFFECTS = 100_000
 # Variances are squares of these magnitudes, and must stay within the range of float64.
 _MAX_LOG10_MAGNITUDE = 145
 _MAGNITUDE_SAMPLE_SIZE = 1000
-# In median absolute deviations. Beyond it, whitening a column erases its other values.
-_MAX_PREDICTOR_DISTANCE = 1e11
+# In median absolute deviations. Beyond it, whitening a column erases its other values. The
+# covariates of a group term enter through their squares.
+_MAX_PREDICTOR_DISTANCE, _MAX_GROUP_COVARIATE_DISTANCE = 1e11, 1e6
 
 
 def check_size(row_count: int, column_count: int, cause: str) -> None:
@@ -73,17 +74,19 @@ def check_fill_values(observations: Observations) -> None:
     """Raise if a predictor is so extreme that no fit could treat its row as an outlier."""
     row_slice = slice(None, None, -(-observations.n // _MAGNITUDE_SAMPLE_SIZE))
     for matrix, names in observations.list_matrices():
+        is_group_term = any(matrix is term.covariates for term in observations.groups)
+        limit = _MAX_GROUP_COVARIATE_DISTANCE if is_group_term else _MAX_PREDICTOR_DISTANCE
         ranges, sample = np.ptp(matrix, axis=0), matrix[row_slice]
         # Sorting every column would be slow, and only those with a fine step can be affected.
         steps = np.diff(np.sort(sample, axis=0), axis=0)
         min_steps = steps.min(axis=0, initial=np.inf, where=steps > 0)
-        for j in np.flatnonzero(ranges / _MAX_PREDICTOR_DISTANCE > min_steps):
-            is_extreme = compute_robust_distances(matrix[:, j]) > _MAX_PREDICTOR_DISTANCE
+        for j in np.flatnonzero(ranges / limit > min_steps):
+            is_extreme = compute_robust_distances(matrix[:, j]) > limit
             if is_extreme.any():
                 raise ValueError(
                     f"Column {names[j]!r} has the value {matrix[is_extreme, j][0]:.6g} in "
                     f"{format_rows(observations.index, is_extreme)}, over "
-                    f"{_MAX_PREDICTOR_DISTANCE:.0e} times the spread of its other values, which "
+                    f"{limit:.0e} times the spread of its other values, which "
                     "then vanish in floating-point arithmetic. If it marks a missing value, "
                     'replace it with NaN and pass missing="drop". Otherwise transform the column.'
                 )

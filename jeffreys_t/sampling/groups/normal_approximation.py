@@ -40,7 +40,7 @@ def fit_row_approximation(
     For a nearly normal predictor the slope is the mean curvature, by Stein's identity.
     """
     n = target.observations.n
-    sums, origin, slopes = np.zeros((4, n)), None, np.zeros(len(target.scale_basis.columns))
+    sums, origin, vector_sum = np.zeros((4, n)), None, np.zeros(target.layout.dimension)
     for chunk in iter_row_slices(len(positions), n, 2**20):
         records = target.record_evaluations(density, positions[chunk], has_rows=True)
         predictors = (target.design @ records.vectors.T).T
@@ -48,11 +48,14 @@ def fit_row_approximation(
         predictors -= origin
         scores = records.scores * np.exp(2 * records.vectors[:, LOG_RHO, None])
         sums += [x.sum(axis=0) for x in (predictors, scores, predictors**2, predictors * scores)]
-        slopes += records.vectors[:, target.layout.scale_slopes].sum(axis=0)
+        vector_sum += records.vectors.sum(axis=0)
     mean, score, square, product = sums / len(positions)
-    raw = (mean * score - product) / (square - mean**2).clip(min=1e-300)
-    relative_scales = target.scale_basis.compute_relative_scales(slopes / len(positions))
-    w = np.maximum(raw, _MIN_CURVATURE / relative_scales**2)
+    variances, vector = (square - mean**2).clip(min=1e-300), vector_sum / len(positions)
+    raw = (mean * score - product) / variances
+    relative_scales = target.scale_basis.compute_relative_scales(vector[target.layout.scale_slopes])
+    # An outlier with an extreme covariate would otherwise hold most of the map's information.
+    spreads = np.maximum(relative_scales**2, variances * np.exp(-2 * vector[LOG_RHO]))
+    w = np.maximum(raw, _MIN_CURVATURE / spreads)
     # Outliers have a negative curvature. Leaving it out would make their levels too narrow.
     groups = target.observations.groups
     primary = next(t for t, s in zip(groups, target.layout.terms, strict=True) if s.role == PRIMARY)
