@@ -50,14 +50,18 @@ class GroupTerm:
             (self.covariates.ravel(), columns.ravel(), q * np.arange(n + 1)), (n, self.effect_count)
         )
 
+    def compute_leverage_weights(self) -> FloatArray:
+        """Return 1 for each row, or less if a covariate is extreme, as a fill value is."""
+        distances = np.max([compute_robust_distances(z) for z in self.covariates.T], axis=0)
+        return (_MAX_COVARIATE_DISTANCE / distances.clip(min=_MAX_COVARIATE_DISTANCE)) ** 4
+
     def compute_whitening(self, sqrt_weights: FloatArray) -> FloatArray:
         """Return the upper triangular R with RᵀR = Σ weight·zzᵀ/levels, which scales the prior.
 
-        Rows with an extreme covariate fade out, or one fill value would set that scale.
+        The weights include `compute_leverage_weights`, or one fill value would set that scale.
         """
-        distances = np.max([compute_robust_distances(z) for z in self.covariates.T], axis=0)
-        fading = np.square(_MAX_COVARIATE_DISTANCE / distances.clip(min=_MAX_COVARIATE_DISTANCE))
-        R = np.linalg.qr(self.covariates * (sqrt_weights * fading)[:, None], mode="r")
+        sqrt_weights = sqrt_weights * np.sqrt(self.compute_leverage_weights())
+        R = np.linalg.qr(self.covariates * sqrt_weights[:, None], mode="r")
         return R * np.sign(R.diagonal())[:, None] / np.sqrt(len(self.levels))
 
 

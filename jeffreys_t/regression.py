@@ -159,8 +159,7 @@ def prepare_regression(
         family, options.get("prior", "independence"), options.get("nu"), design.observations.p
     )
     check_magnitudes(design.observations, design.response)
-    if error_family.has_heavy_tails:
-        check_fill_values(design.observations)
+    check_fill_values(design.observations, error_family.has_heavy_tails)
     regression = Regression.from_design(design, error_family, prior, options.get("nu_min", "auto"))
     if not (report := regression.propriety).remedies:
         return regression

@@ -70,11 +70,13 @@ def check_magnitudes(observations: Observations, response_name: str) -> None:
             )
 
 
-def check_fill_values(observations: Observations) -> None:
-    """Raise if a predictor is so extreme that no fit could treat its row as an outlier."""
+def check_fill_values(observations: Observations, has_heavy_tails: bool) -> None:
+    """Raise if a predictor is too extreme for group effects, or for its row to be an outlier."""
     row_slice = slice(None, None, -(-observations.n // _MAGNITUDE_SAMPLE_SIZE))
     for matrix, names in observations.list_matrices():
         is_group_term = any(matrix is term.covariates for term in observations.groups)
+        if not (is_group_term or has_heavy_tails):
+            continue
         limit = _MAX_GROUP_COVARIATE_DISTANCE if is_group_term else _MAX_PREDICTOR_DISTANCE
         ranges, sample = np.ptp(matrix, axis=0), matrix[row_slice]
         # Sorting every column would be slow, and only those with a fine step can be affected.

@@ -99,7 +99,7 @@ class GroupPosterior(Posterior):
             if mass_error > _MAX_MODE_MASS_ERROR:
                 warn_caller(
                     "The posterior has separate modes whose probabilities have a Monte Carlo error "
-                    f"of {mass_error:.2f}, so the credible intervals are approximate. Increase draws."
+                    f"of {mass_error:.2f}, so credible intervals are approximate. Increase draws."
                 )
         return draws
 

@@ -10,16 +10,18 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 
-from jeffreys_t.families import StudentT
 from jeffreys_t.observations import Observations
-from jeffreys_t.priors import Fixed, Independence
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.density.target import TargetDensity
 from jeffreys_t.sampling.factors.chain import Chain
 from jeffreys_t.sampling.factors.conditional import ConditionalTarget, State
 from jeffreys_t.sampling.factors.design import LevelDesign
+from jeffreys_t.sampling.modes.differences import (
+    estimate_typical_sigma,
+    iter_difference_maxima,
+    take_differences,
+)
 from jeffreys_t.sampling.modes.initialization import (
     MAX_OUTLIER_WEIGHT,
     MIN_REGIME_FRACTION,
@@ -28,19 +30,15 @@ from jeffreys_t.sampling.modes.initialization import (
 from jeffreys_t.sampling.modes.search import (
     OVERFLOW_MESSAGE,
     Mode,
-    find_local_maxima,
     is_near_any,
 )
 from jeffreys_t.sampling.modes.subsample import Subsample
 from jeffreys_t.utils.typing import BoolArray, FloatArray
 
 _INITIAL_NU, _MAX_INITIAL_NU = 4.0, 30.0
-# A mode that fits half of the rows fits a quarter of the pairs, and may show only at a small ν.
-_DIFFERENCE_MODELS = (StudentT(None), Independence(), 0.05), (StudentT(0.1), Fixed(0.1), 0.0)
-_MAX_INITIAL_POINTS = 4  # From each of those models.
+_MAX_INITIAL_POINTS = 4  # From each model of the differences.
 _MAX_ROW_SHIFT = 5.0  # Between two fits of one mode, in units of σ.
 _MAX_RESTARTED_MODES = 3
-_MIN_RELATIVE_SIGMA = 1e-5  # Of an initial point. Tied differences would make it 0.
 _MIN_ROUNDS, _MAX_ROUNDS, _ITERATIONS_PER_ROUND = 2, 30, 6
 _INITIAL_EFFECT_DRAWS = 15  # Each level must jump to its inliers before σ can stay small.
 _MAX_DRIFT = 3.0  # Of log σ in one round, times √n.
@@ -112,18 +110,13 @@ def find_factor_modes(spec: RegressionSpec) -> list[FactorMode]:
 
     def search_differences(is_outlier: BoolArray) -> None:
         differences = _take_differences(data, design, effects, is_outlier, rng)
-        for model in _DIFFERENCE_MODELS:
-            maxima = find_local_maxima(RegressionSpec(differences, *model))
-            for maximum in maxima[:_MAX_INITIAL_POINTS]:
-                values = maximum.target.map_to_all_parameters(maximum.position)
-                sigma = max(values["sigma"].item(), _MIN_RELATIVE_SIGMA * typical_sigma)
-                tail = _build_tail(target, sigma, values["nu"].item())
-                add_mode(State(effects, np.append(0, values["beta"][1:]), tail))
+        for beta, sigma, nu in iter_difference_maxima(differences, _MAX_INITIAL_POINTS):
+            add_mode(State(effects, np.append(0, beta), _build_tail(target, sigma, nu)))
 
     no_outliers = np.zeros(data.n, dtype=bool)
-    differences = _take_differences(data, design, effects, no_outliers, rng)
-    sizes = np.abs(differences.y * differences.sqrt_weights)
-    typical_sigma = float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
+    typical_sigma = estimate_typical_sigma(
+        _take_differences(data, design, effects, no_outliers, rng)
+    )
     add_mode(State(effects, origin, _build_tail(target, typical_sigma, _INITIAL_NU)))
     if modes:  # The effects of other factors can now be subtracted.
         effects = modes[0].conditional.center.effects
@@ -159,24 +152,11 @@ def _take_differences(
     is_outlier: BoolArray,
     rng: np.random.Generator,
 ) -> Observations:
-    """Return differences of random rows in each level of the largest factor, pairing outliers."""
-    Z = design.sparse_factors[0]
-    level_count = Z.shape[1]
-    owners = np.repeat(np.arange(level_count), np.diff(Z.indptr))
-    rows = Z.indices[np.lexsort([rng.random(len(owners)), is_outlier[Z.indices], owners])]
-    is_pair = owners[1:] == owners[:-1]
-    first, second = rows[1:][is_pair], rows[:-1][is_pair]
-    y = data.adjusted_response - design.levels[:, level_count:] @ effects[level_count:]
-    # Tied limits of intervals would pass for an exact fit, so each gets a value in its interval.
-    spread = np.abs(y[first] - y[second]).sum() / max(1, len(first))
-    y += rng.uniform(*np.nan_to_num(data.bounds, posinf=spread, neginf=-spread))
-    columns, variances = np.column_stack([design.dense, y]), data.sqrt_weights**-2
-    is_unaffected = Z.sum(axis=1) == 0  # A reference level with no effect needs no difference.
-    columns = np.vstack([columns[first] - columns[second], columns[is_unaffected]])
-    variances = np.append(variances[first] + variances[second], variances[is_unaffected])
-    X, index = columns[:, :-1].copy(), pd.RangeIndex(len(columns))
-    X[:, 0] = rng.choice([-1.0, 1.0], len(X))  # The shift cancels, but X needs a column.
-    return Observations(X, columns[:, -1].copy(), ("",) * X.shape[1], index, 1 / variances)
+    """Return differences within the largest factor, after subtracting the others' `effects`."""
+    indicators = design.sparse_factors[0]
+    others = slice(indicators.shape[1], None)
+    y = data.adjusted_response - design.levels[:, others] @ effects[others]
+    return take_differences(data, design.dense, y, indicators, is_outlier, rng)
 
 
 def _run_em(

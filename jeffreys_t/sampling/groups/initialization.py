@@ -1,16 +1,21 @@
 """Initial points for the modes of a model with group effects."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from scipy import linalg, sparse
 
 from jeffreys_t.numerics.least_squares import compute_r_factor, invert_upper
+from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.groups.layout import DIAGONAL, LOG_RHO, NU_EXCESS, SKEW
 from jeffreys_t.sampling.groups.maximization import GroupPoint, compute_mean_vector
 from jeffreys_t.sampling.groups.normal_approximation import RowApproximation, build_transport_map
 from jeffreys_t.sampling.groups.target import GroupTarget
-from jeffreys_t.sampling.modes.search import Mode
-from jeffreys_t.utils.typing import FloatArray
+from jeffreys_t.sampling.modes.differences import iter_difference_maxima, take_differences
+from jeffreys_t.sampling.modes.search import find_local_maxima
+from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _INITIAL_NU = 4.0
 _WIDE_LOG_FACTOR = 9.0  # Effects this free follow their levels, as fixed effects would.
@@ -19,7 +24,9 @@ _WITHIN_LEVEL_ROUNDS = 3
 # In robust standard deviations of a column's effects. The last includes every level.
 _EFFECT_CUTOFFS = 15.0, 300.0, np.inf
 _MIN_OUTLYING_EFFECT = 4.0
-_MAX_SPREAD_POINTS = 6
+_MAX_SPREAD_POINTS, _MAX_DENSE_MAXIMA, _MAX_DIFFERENCE_MAXIMA = 6, 4, 2
+_MAX_INITIAL_SKEW = 0.9
+_MIN_DIFFERENCES_PER_COLUMN, _RANK_TOLERANCE = 5, 1e-6
 
 
 def iter_within_level_points(target: GroupTarget) -> Iterator[GroupPoint]:
@@ -48,39 +55,95 @@ def iter_within_level_points(target: GroupTarget) -> Iterator[GroupPoint]:
         yield _build_point(target, values, vector)
 
 
-def convert_dense_maximum(maximum: Mode, reference: GroupPoint, has_effects: bool) -> GroupPoint:
-    """Return the point at a maximum of the model without group terms.
+class Proposal(NamedTuple):
+    """A fit without group terms, which suggests a mode given some value of the effects."""
 
-    If `has_effects`, that model had the effects of `reference` as an offset.
+    beta: FloatArray
+    log_sigma: FloatArray  # The coefficients of a scale model; otherwise log σ alone.
+    nu: float
+    skew: float
+    sqrt_weights: FloatArray  # With which X is well conditioned at this fit.
+
+
+def iter_dense_proposals(spec: RegressionSpec, row_effects: FloatArray) -> Iterator[Proposal]:
+    """Yield the best maxima of the model that has `row_effects` in place of Zu."""
+    data = spec.observations
+    offset = row_effects if data.offset is None else data.offset + row_effects
+    dense_spec = replace(spec, observations=replace(data, groups=(), offset=offset))
+    for maximum in find_local_maxima(dense_spec)[:_MAX_DENSE_MAXIMA]:
+        dense, position = maximum.target, maximum.position
+        values = dense.map_to_all_parameters(position)
+        latent_weights = dense.compute_latent_weights(position, dense.whiten_rows(slice(None)))
+        yield Proposal(
+            *(values[name] for name in Proposal._fields[:4]),
+            data.sqrt_weights * np.sqrt(latent_weights),
+        )
+
+
+def remove_slopes(point: GroupPoint) -> GroupPoint:
+    """Return `point` without the effects of each term's columns that vary."""
+    vector, terms = point.vector.copy(), point.target.observations.groups
+    for term, slots in zip(terms, point.target.layout.terms, strict=True):
+        vector[slots.effects].reshape(term.column_count, -1)[np.ptp(term.covariates, 0) > 0] = 0
+    return point._replace(vector=vector)
+
+
+def iter_difference_proposals(reference: GroupPoint) -> Iterator[Proposal]:
+    """Yield fits to differences within the levels of the largest factor.
+
+    They show a mode with a small σ, which the errors in the effects of `reference` would hide.
     """
-    dense, layout = maximum.target, reference.target.layout
-    observations, parameters = (
-        layout.spec.observations,
-        dense.map_to_all_parameters(maximum.position),
-    )
-    # Whitening by the inliers keeps them well conditioned beside an extreme value in X.
-    latent_weights = dense.compute_latent_weights(maximum.position, dense.whiten_rows(slice(None)))
-    R = compute_r_factor(observations.X, observations.sqrt_weights * np.sqrt(latent_weights))
-    target = GroupTarget(layout, parameters["beta"], invert_upper(R))
+    target, data = reference.target, reference.target.observations
+    term = max(data.groups, key=lambda term: len(term.levels))
+    indicators = sparse.csc_array((np.ones(data.n), (np.arange(data.n), term.level_indices)))
+    anchors = np.empty(len(term.levels), int)
+    anchors[term.level_indices] = np.arange(data.n)
+    columns = _select_independent_columns(data.X - data.X[anchors[term.level_indices]])
+    if not 0 < _MIN_DIFFERENCES_PER_COLUMN * len(columns) <= data.n - len(term.levels):
+        return
+    residuals = target.compute_residuals(reference.vector) / data.sqrt_weights
+    X = np.column_stack([np.ones(data.n), data.X[:, columns]])
+    no_outliers, rng = np.zeros(data.n, dtype=bool), np.random.default_rng(0)
+    differences = take_differences(data, X, residuals, indicators, no_outliers, rng)
+    nu_prior, parameters = target.spec.nu_prior, target.map_to_parameters(reference.vector)
+    for shift, sigma, nu in iter_difference_maxima(differences, _MAX_DIFFERENCE_MAXIMA):
+        beta = parameters["beta"].copy()
+        beta[columns] += shift
+        for j in np.flatnonzero((data.X[0] == data.X).all(axis=0))[:1]:
+            beta[j] -= np.median(data.X[:, columns] @ shift) / data.X[0, j]
+        log_sigma = np.log(sigma) * target.scale_basis.coefficients[0]
+        nu = float(np.clip(nu, nu_prior.lower, nu_prior.upper))
+        yield Proposal(beta, log_sigma, nu, 0.0, data.sqrt_weights)
 
-    nu, vector = parameters["nu"], np.zeros(layout.dimension)
-    log_sigma, *slopes = np.linalg.solve(target.scale_basis.coefficients.T, parameters["log_sigma"])
+
+def _select_independent_columns(matrix: FloatArray) -> IndexArray:
+    R, order = linalg.qr(
+        matrix / np.linalg.norm(matrix, axis=0).clip(min=1e-300), mode="r", pivoting=True
+    )
+    return order[: np.count_nonzero(np.abs(R.diagonal()) > _RANK_TOLERANCE)]
+
+
+def convert_proposal(proposal: Proposal, reference: GroupPoint, has_effects: bool) -> GroupPoint:
+    """Return the point at `proposal`, with the effects of `reference` if `has_effects`."""
+    layout, observations = reference.target.layout, reference.target.observations
+    basis = invert_upper(compute_r_factor(observations.X, proposal.sqrt_weights))
+    target = GroupTarget(layout, proposal.beta, basis)
+    nu, vector = proposal.nu, np.zeros(layout.dimension)
+    log_sigma, *slopes = np.linalg.solve(target.scale_basis.coefficients.T, proposal.log_sigma)
     vector[LOG_RHO] = log_sigma + np.log1p(1 / nu)
     vector[NU_EXCESS] = np.log(max(nu - layout.nu_offset, nu / 10))
-    vector[SKEW] = np.arctanh(parameters["skew"].clip(-0.99, 0.99))
+    vector[SKEW] = np.arctanh(np.clip(proposal.skew, -_MAX_INITIAL_SKEW, _MAX_INITIAL_SKEW))
     vector[layout.scale_slopes] = slopes
-    values = vector[layout.hyperparameter_indices]
+    values, is_diagonal = vector[layout.hyperparameter_indices], layout.constraints == DIAGONAL
     if has_effects:
         is_factor = layout.hyperparameter_indices >= layout.scale_slopes.stop
         values[is_factor] = reference.values[is_factor]
-        values[layout.constraints == DIAGONAL] += reference.vector[LOG_RHO] - vector[LOG_RHO]
+        values[is_diagonal] += reference.vector[LOG_RHO] - vector[LOG_RHO]
         for term in layout.terms:
             vector[term.effects] = reference.vector[term.effects]
-    else:  # The effects start as large as the errors.
-        row_counts = [
-            observations.n / t.level_count for t in layout.terms for _ in range(t.column_count)
-        ]
-        values[layout.constraints == DIAGONAL] = np.log(row_counts) / 2
+    else:  # The effects start with the standard deviation ρ.
+        level_counts = [t.level_count for t in layout.terms for _ in range(t.column_count)]
+        values[is_diagonal] = np.log(observations.n / np.array(level_counts)) / 2
     return _build_point(target, values, vector)
 
 
@@ -99,9 +162,11 @@ def _fit_within_levels(target: GroupTarget) -> tuple[FloatArray, FloatArray]:
     deviations = y - np.median(y)
     scale = _estimate_scale(deviations)
     w = _compute_cauchy_weights(deviations, _EXTREME_RESPONSE * scale)
+    leverage_weights = np.min([t.compute_leverage_weights() for t in target.observations.groups], 0)
     values[LOG_RHO] = np.log(scale)
     vector = layout.constrain_hyperparameters(values)
     for _ in range(_WITHIN_LEVEL_ROUNDS if target.spec.family.has_heavy_tails else 1):
+        w *= leverage_weights
         transport = build_transport_map(target, RowApproximation(w, w * y), vector)
         vector = compute_mean_vector(target, transport, values)
         sizes = np.abs(y - target.design @ vector)

@@ -1,8 +1,8 @@
 """The modes of β and the hyperparameters, with the group effects integrated out.
 
-The ordinary search proposes them, on the model without group terms: once given the effects of the
-best mode, which shows what happens within levels, and once without effects, which shows what
-happens between them. The modes of single levels are in `level_modes`.
+The ordinary search proposes them, on three models without group terms: one with no effects, one
+with those of the best mode as an offset, and one for differences within levels. The modes of single
+levels are in `level_modes`.
 """
 
 from dataclasses import dataclass, replace
@@ -15,25 +15,28 @@ from jeffreys_t.group_terms import build_group_design
 from jeffreys_t.numerics.multivariate_t import fit_multivariate_t
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.groups.initialization import (
-    convert_dense_maximum,
+    Proposal,
+    convert_proposal,
+    iter_dense_proposals,
+    iter_difference_proposals,
     iter_within_level_points,
+    remove_slopes,
 )
 from jeffreys_t.sampling.groups.maximization import GroupPoint, maximize_from
 from jeffreys_t.sampling.groups.target import GroupTarget
 from jeffreys_t.sampling.groups.transformed import TransformedGroupPosterior
-from jeffreys_t.sampling.modes.search import Mode, find_local_maxima
+from jeffreys_t.sampling.modes.search import OVERFLOW_MESSAGE
 from jeffreys_t.sampling.reparameterization.warp_u import build_component
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 MAX_GROUP_MODES = 4
-_MAX_DENSE_MAXIMA = 4  # From each search.
 _DRAW_COUNT, _DRAWS_PER_COORDINATE, _SAMPLE_DF = 100, 5, 8.0
 _MAX_DUPLICATE_DISTANCE = 4.0  # In standard deviations. NUTS crosses such a barrier by itself.
 # Between a dense maximum and a mode that it resembles: shifts of the rows in units of its σ, and
 # the ratio of the two scales.
-_MAX_TYPICAL_SHIFT, _MAX_ROW_SHIFT, _MAX_SCALE_RATIO = 1.0, 5.0, 2.0
+_MAX_TYPICAL_SHIFT, _MAX_ROW_SHIFT, _MAX_LOG_SCALE_RATIO = 1.0, 5.0, 0.7
 # In log mass: that of a negligible mode, and by how much more the lower bound may fall short.
-_MAX_DEFICIT, _DEFICIT_PER_ROOT_EFFECT = 15.0, 2.0
+_MAX_DEFICIT, _DEFICIT_PER_ROOT_EFFECT = 9.0, 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +54,10 @@ class GroupMode:
     def parameters(self) -> dict[str, FloatArray]:
         return self.target.map_to_parameters(self.point.vector)
 
+    @property
+    def sigma(self) -> float:
+        return float(self.target.compute_shape(self.point.vector)["sigma"])
+
     @cached_property
     def row_effects(self) -> FloatArray:
         """Zu."""
@@ -59,14 +66,14 @@ class GroupMode:
         )
 
     @property
-    def _global_indices(self) -> IndexArray:
+    def global_indices(self) -> IndexArray:
         """The entries of the vector that tell modes apart: the hyperparameters, then θ."""
         layout = self.target.layout
         return np.r_[layout.hyperparameter_indices, layout.coefficients]
 
     @cached_property
     def _scores(self) -> FloatArray:
-        count = _DRAW_COUNT + _DRAWS_PER_COORDINATE * len(self._global_indices)
+        count = _DRAW_COUNT + _DRAWS_PER_COORDINATE * len(self.global_indices)
         return np.random.default_rng(0).standard_normal((count, self.transformed.density.dimension))
 
     @cached_property
@@ -78,17 +85,17 @@ class GroupMode:
         low, median, high = np.quantile(
             np.nan_to_num(log_weights, neginf=-1e100), [0.16, 0.5, 0.84]
         )
-        margin = high - median + _DEFICIT_PER_ROOT_EFFECT * np.sqrt(self._scores.shape[1])
+        margin = high - low + _DEFICIT_PER_ROOT_EFFECT * np.sqrt(self._scores.shape[1])
         lower = float(median) + self.transformed.log_jacobian
         return lower, lower + float(margin)
 
     @cached_property
     def _sample(self) -> FloatArray:
         records = self.target.record_evaluations(self.transformed.density, self._scores)
-        return records.vectors[:, self._global_indices]
+        return records.vectors[:, self.global_indices]
 
     def approximate_in(self, target: GroupTarget) -> tuple[FloatArray, FloatArray]:
-        """Return the center and scale factor of `_global_indices`, in the coordinates of `target`."""
+        """Return the center and scale factor of `global_indices`, with θ as in `target`."""
         sample, p = self._sample.copy(), target.observations.p
         shifts = self.target.center - target.center + sample[:, -p:] @ self.target.basis.T
         sample[:, -p:] = solve_triangular(target.basis, shifts.T).T
@@ -105,21 +112,22 @@ class GroupMode:
         ]
         return bool(max(distances) < _MAX_DUPLICATE_DISTANCE)
 
-    def resembles(self, maximum: Mode, offset: FloatArray) -> bool:
-        """Return whether this mode explains `maximum`, of the dense model with `offset` as Zu."""
-        observations, shape = self.target.observations, self.target.compute_shape(self.point.vector)
-        parameters = maximum.target.map_to_all_parameters(maximum.position)
-        sigma = maximum.target.compute_theta_scale(maximum.position)
-        shifts = observations.X @ (parameters["beta"] - self.parameters["beta"])
-        shifts = np.abs(shifts) * maximum.target.sqrt_weights / sigma
-        omitted = np.median(np.abs(self.row_effects - offset) * observations.sqrt_weights)
-        ratio = np.hypot(shape["sigma"], maximum.target.rounding_sd) / sigma
-        ratio = np.hypot(ratio, omitted / sigma)
-        return bool(
-            np.quantile(shifts, 0.9) < _MAX_TYPICAL_SHIFT
-            and shifts.max() < _MAX_ROW_SHIFT
-            and 1 / _MAX_SCALE_RATIO < ratio < _MAX_SCALE_RATIO
+    def has_coefficients_of(self, proposal: Proposal, sigma: float) -> bool:
+        """Return whether the β of `proposal` shifts the rows by little, relative to `sigma`."""
+        data = self.target.observations
+        shifts = np.abs(data.X @ (proposal.beta - self.parameters["beta"])) * data.sqrt_weights
+        is_typical = np.quantile(shifts, 0.9) < _MAX_TYPICAL_SHIFT * sigma
+        return bool(is_typical and shifts.max() < _MAX_ROW_SHIFT * sigma)
+
+    def explains(self, proposal: Proposal, row_effects: FloatArray) -> bool:
+        """Return whether `proposal`, a fit given Zu = `row_effects`, is an image of this mode."""
+        data = self.target.observations
+        log_sigma = np.linalg.solve(self.target.scale_basis.coefficients.T, proposal.log_sigma)[0]
+        omitted = np.median(np.abs(self.row_effects - row_effects) * data.sqrt_weights)
+        has_same_scale = (
+            abs(np.log(np.hypot(self.sigma, omitted)) - log_sigma) < _MAX_LOG_SCALE_RATIO
         )
+        return has_same_scale and self.has_coefficients_of(proposal, np.exp(log_sigma))
 
 
 def find_group_modes(spec: RegressionSpec) -> list[GroupMode]:
@@ -127,22 +135,27 @@ def find_group_modes(spec: RegressionSpec) -> list[GroupMode]:
     modes: list[GroupMode] = []
 
     def add_mode(point: GroupPoint) -> None:
-        modes.append(GroupMode(*maximize_from(point)))
+        mode = GroupMode(*maximize_from(point))
+        if np.isfinite(mode.point.vector).all():
+            modes.append(mode)
         if len(modes) > 1:
             modes.sort(key=lambda mode: -mode.log_mass_bounds[0])
 
-    def search_dense_model(has_effects: bool) -> None:
-        reference = modes[0]
-        offset = reference.row_effects * has_effects
-        for maximum in find_local_maxima(_remove_groups(spec, offset))[:_MAX_DENSE_MAXIMA]:
-            if not any(mode.resembles(maximum, offset) for mode in modes):
-                add_mode(convert_dense_maximum(maximum, reference.point, has_effects))
-
     for point in iter_within_level_points(GroupTarget.from_spec(spec)):
         add_mode(point)
+    if not modes:
+        raise ValueError(OVERFLOW_MESSAGE)
     if spec.family.has_heavy_tails or spec.observations.scale_design is not None:
-        search_dense_model(has_effects=False)
-        search_dense_model(has_effects=True)
+        for has_effects in (False, True):
+            reference, row_effects = modes[0].point, modes[0].row_effects * has_effects
+            for proposal in iter_dense_proposals(spec, row_effects):
+                if not any(mode.explains(proposal, row_effects) for mode in modes):
+                    add_mode(convert_proposal(proposal, reference, has_effects))
+    if spec.family.has_heavy_tails:
+        reference = remove_slopes(modes[0].point)  # Their errors do not cancel in differences.
+        for proposal in iter_difference_proposals(reference):
+            if not any(mode.has_coefficients_of(proposal, mode.sigma) for mode in modes):
+                add_mode(convert_proposal(proposal, reference, has_effects=True))
     return _select_distinct_modes(modes)
 
 
@@ -156,16 +169,10 @@ def split_into_components(modes: list[GroupMode]) -> list[TransformedGroupPoster
             np.array, zip(*(m.approximate_in(mode.target) for m in modes), strict=True)
         )
         component = build_component(
-            mode.target.density, index, mode._global_indices, centers, factors, np.zeros(len(modes))
+            mode.target.density, index, mode.global_indices, centers, factors, np.zeros(len(modes))
         )
         components.append(replace(mode.transformed, component=component))
     return components
-
-
-def _remove_groups(spec: RegressionSpec, row_effects: FloatArray) -> RegressionSpec:
-    observations = spec.observations
-    offset = row_effects if observations.offset is None else observations.offset + row_effects
-    return replace(spec, observations=replace(observations, groups=(), offset=offset))
 
 
 def _select_distinct_modes(modes: list[GroupMode]) -> list[GroupMode]:

@@ -1,5 +1,7 @@
 """Draws with group effects, against Stan, quadrature and statsmodels."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +10,7 @@ from scipy import stats
 
 import jeffreys_t as jt
 from jeffreys_t.regression import prepare_regression
-from jeffreys_t.sampling.groups.sampler import TransformedGroupPosterior
+from jeffreys_t.sampling.groups.modes import split_into_components
 from tests.datasets import load
 from tests.references import GROUP_REFERENCES, PROBABILITIES, assert_quantiles_match
 
@@ -19,6 +21,11 @@ def simulate_levels(row_count, level_count, tau=1.0, nu=4, seed=0):
     data["g"], data["h"] = np.arange(row_count) % level_count, rng.integers(7, size=row_count)
     errors = rng.normal(size=row_count) if nu is None else rng.standard_t(nu, row_count)
     return data.assign(y=data["x"] + tau * rng.normal(size=level_count)[data["g"]] + errors)
+
+
+def shift_curves(transformed, shift):
+    hyperparameter_map = transformed.hyperparameter_map
+    return hyperparameter_map._replace(curves=hyperparameter_map.curves + shift)
 
 
 def assert_matches_grid(draws, edges, mass):
@@ -48,20 +55,20 @@ def assert_matches_grid(draws, edges, mass):
 def test_gradient_matches_finite_differences(formula, options):
     data = simulate_levels(120, 60 if "sigma" in options else 20, tau=30)
     data.loc[:1, "y"] += [25, 50]
-    initial = prepare_regression(formula, data, **options).posterior.initial_fit
-    curves = initial.hyperparameter_map.curves + np.array([0, 0, 0.01, 0.02, 0.05])
-    initial = initial._replace(
-        hyperparameter_map=initial.hyperparameter_map._replace(curves=curves)
-    )
-    density, rng = (
-        TransformedGroupPosterior.from_initial_fit(initial).density,
-        np.random.default_rng(0),
-    )
+    mode = prepare_regression(formula, data, **options).posterior.group_modes[0]
+    transformed = mode.transformed
+    if not transformed.is_marginal:  # With the weight of a second, nearby mode.
+        nearby = replace(
+            transformed, hyperparameter_map=shift_curves(transformed, [0.3, 0, 0, 0, 0])
+        )
+        transformed = split_into_components([mode, replace(mode, transformed=nearby)])[0]
+    curved = shift_curves(transformed, [0, 0, 0.01, 0.02, 0.05])
+    density, rng = replace(transformed, hyperparameter_map=curved).density, np.random.default_rng(0)
     position, directions = (
         rng.normal(size=density.dimension),
         rng.normal(size=(6, density.dimension)),
     )
-    directions[:3, len(curves) :] = 0
+    directions[:3, len(curved.curves) :] = 0
     forward, backward = (density(position + step * directions)[0] for step in (1e-5, -1e-5))
     expected = (forward - backward) / 2e-5
     np.testing.assert_allclose(directions @ density(position)[1][0], expected, atol=1e-4)
