@@ -26,6 +26,7 @@ from benchmarks.common import simulate_factor_data
 CPU_SECONDS_PER_FIT = 15
 MAX_ROW_COUNT, MAX_PREDICTOR_COUNT, MAX_LEVEL_COUNT = 3000, 5, 12
 MIN_FACTOR_LEVELS, MAX_FACTOR_LEVELS = 41, 500  # With --factor.
+MIN_GROUP_LEVELS = 6  # With --groups.
 MAX_TABLE_CELLS = 2_000_000  # Larger tables take longer to load than to fit.
 # Among some 10,000 medians, Monte Carlo error alone exceeds this about once in 200 sweeps.
 MAX_STANDARD_ERRORS = 5
@@ -45,6 +46,7 @@ class SweepSettings(NamedTuple):
     has_scale_term: bool
     skip_shuffle: bool
     has_large_factor: bool
+    has_groups: bool
 
     def build_fit_options(self, predictors):
         options = {"family": self.family}
@@ -103,24 +105,24 @@ def build_regression(name, settings):
     predictors = rng.permutation([column for column in usable if column != response]).tolist()
     predictors = predictors[: rng.integers(1, MAX_PREDICTOR_COUNT + 1)]
     factors = []
-    if settings.has_large_factor:
-        if not (candidates := list_large_factors(data.drop(columns=[response, *predictors]))):
+    if settings.has_large_factor or settings.has_groups:
+        if not (candidates := list_factors(data.drop(columns=[response, *predictors]), settings)):
             return None
         factors = [rng.choice(candidates)]
     data = data[[response, *predictors, *factors]].dropna()
     data = data.iloc[np.sort(rng.permutation(len(data))[:MAX_ROW_COUNT])]
-    terms = [f"`{column}`" for column in predictors] + [f"C(`{column}`)" for column in factors]
+    template = "(1 | `{}`)" if settings.has_groups else "C(`{}`)"
+    terms = [f"`{column}`" for column in predictors] + [template.format(x) for x in factors]
     formula = f"`{response}` ~ {' + '.join(terms) or 1}"
     return Regression(name, formula, data, settings.build_fit_options(predictors))
 
 
-def list_large_factors(data):
+def list_factors(data, settings):
     """Return the columns of text or integers that have many levels, of two rows on average."""
+    min_count = MIN_GROUP_LEVELS if settings.has_groups else MIN_FACTOR_LEVELS
     max_count = min(MAX_FACTOR_LEVELS, len(data) // 2)
     columns = [column for column in data if data[column].dtype.kind != "f"]
-    return [
-        column for column in columns if MIN_FACTOR_LEVELS <= data[column].nunique() <= max_count
-    ]
+    return [column for column in columns if min_count <= data[column].nunique() <= max_count]
 
 
 def run_fit(formula, data, **options):
@@ -193,6 +195,10 @@ def compile_kernels(settings):
     jt.fit("y ~ 1", {"y": np.append(y, y + 1000)}, progressbar=False)
     if settings.has_large_factor:
         jt.fit(*simulate_factor_data(500, 50), progressbar=False)
+    if settings.has_groups:
+        data = {"y": y + 20 * (np.arange(40) < 2), "g": np.arange(40) % 20}
+        for resolution in (None, 1e-3):
+            jt.fit("y ~ (1 | g)", data, progressbar=False, resolution=resolution)
 
 
 def run_sweep(settings, table_count, worker_count):
@@ -227,6 +233,7 @@ if __name__ == "__main__":
         "--scale-term", action="store_true", help="regress σ on the first predictor"
     )
     parser.add_argument("--factor", action="store_true", help="add a factor with many levels")
+    parser.add_argument("--groups", action="store_true", help="add a random intercept")
     parser.add_argument("--skip-shuffle", action="store_true", help="omit the row-order check")
     arguments = parser.parse_args()
     settings = SweepSettings(
@@ -235,5 +242,6 @@ if __name__ == "__main__":
         arguments.scale_term,
         arguments.skip_shuffle,
         arguments.factor,
+        arguments.groups,
     )
     sys.exit(run_sweep(settings, arguments.tables, arguments.workers))

@@ -42,10 +42,10 @@ def fit_two_modes(data):
 
 
 def test_modes_of_an_outlying_level_have_their_true_probabilities():
-    data = simulate_levels(20, 3, seed=1, tau=2)
-    data.loc[data.g == 0, "y"] += SHIFT
+    data = simulate_levels(20, 5, seed=1, tau=2)
+    data.loc[data.g == 0, "y"] += 150
     taus = np.geomspace(0.3, 300, 80)
-    effects = np.append(np.arange(-15, 15, 0.2), np.arange(15, SHIFT + 30, 0.4))
+    effects = np.append(np.arange(-15, 15, 0.2), np.arange(15, 180, 0.4))
     mass = integrate_posterior(data, np.linspace(-1, 1, 21), taus, effects)
     expected = mass[:, taus < 8].sum()
     assert 0.15 < expected < 0.85
@@ -55,7 +55,7 @@ def test_modes_of_an_outlying_level_have_their_true_probabilities():
 
 def test_modes_of_a_leverage_point_have_their_true_probabilities():
     data = simulate_levels(12, 4, seed=2)
-    data["y"] += SLOPE * data.x
+    data["y"] += 0.8 * data.x
     data.loc[5, "x"] = 300
     slopes = np.sinh(np.linspace(-5, 6.5, 140)) / 100
     mass = integrate_posterior(data, slopes, np.geomspace(0.1, 6, 40), np.arange(-9, 9, 0.1))
