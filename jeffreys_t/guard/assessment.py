@@ -67,8 +67,9 @@ def reject_influential_nu_min(
     rule = _find_rule(spec)
     assert rule is not None, "Only a rule finds a threshold on ν."
     tied_indices = np.array(report.exact_positions, np.intp)
-    candidate_fits = (tied_indices,) if len(tied_indices) else ()
-    problem = rule.problem_type(replace(spec, nu_min="auto"), candidate_fits=candidate_fits)
+    problem = rule.problem_type(replace(spec, nu_min="auto"))
+    if problem.evaluate_conditions(0.0).nu_threshold < report.nu_threshold:  # Found at a mode.
+        problem = replace(problem, candidate_fits=(tied_indices,))
     finding = replace(problem.evaluate_conditions(0.0), verdict="improper", nu_min_effect=effect)
     return rule.build_report(problem, finding, accepts_fit_options=True)
 

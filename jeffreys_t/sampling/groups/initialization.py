@@ -75,8 +75,11 @@ def iter_dense_proposals(spec: RegressionSpec, row_effects: FloatArray) -> Itera
         values = dense.map_to_all_parameters(position)
         latent_weights = dense.compute_latent_weights(position, dense.whiten_rows(slice(None)))
         yield Proposal(
-            *(values[name] for name in Proposal._fields[:4]),
-            data.sqrt_weights * np.sqrt(latent_weights),
+            beta=values["beta"],
+            log_sigma=values["log_sigma"],
+            nu=float(values["nu"]),
+            skew=float(values["skew"]),
+            sqrt_weights=data.sqrt_weights * np.sqrt(latent_weights),
         )
 
 
