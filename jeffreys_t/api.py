@@ -10,7 +10,9 @@ import numpy as np
 
 from jeffreys_t.draws import Draws
 from jeffreys_t.fitted_model import add_whitened_covariances
+from jeffreys_t.group_terms import flatten_roots
 from jeffreys_t.guard import ProprietyReport
+from jeffreys_t.numerics.least_squares import invert_upper
 from jeffreys_t.regression import ModelOptions, Regression, prepare_regression
 from jeffreys_t.results.fit import Fit
 from jeffreys_t.sampling.convergence import warn_unless_converged
@@ -161,6 +163,14 @@ def _sample_with_pymc(
     settings = replace(settings, progressbar=settings.progressbar and is_progress_visible())
     trace = sample_model(model, sampler, random_seed=rng, **vars(settings))
     values = {name: trace["posterior"][name].to_numpy() for name in regression.spec.parameter_names}
+    sqrt_weights = regression.observations.sqrt_weights
+    values |= flatten_roots(
+        [
+            invert_upper(term.compute_whitening(sqrt_weights))
+            @ np.linalg.cholesky(trace["posterior"][f"whitened_cov_{k}"].to_numpy())
+            for k, term in enumerate(regression.observations.groups)
+        ]
+    )
     stats = {
         str(name): statistic.to_numpy()
         for name, statistic in trace["sample_stats"].data_vars.items()

@@ -14,7 +14,7 @@ from jeffreys_t.utils.typing import FloatArray
 class Draws:
     """Draws of each unknown parameter, in the user's units, with leading axes (chain, draw)."""
 
-    values: dict[str, FloatArray]  # By `RegressionSpec.parameter_names`.
+    values: dict[str, FloatArray]  # By `RegressionSpec.parameter_names`, and any "group_root".
     stats: dict[str, np.ndarray] = field(default_factory=dict)  # Of NUTS, under PyMC's names.
     mode_masses: tuple[float, ...] = (1.0,)  # Of each separate mode, largest first.
 
@@ -48,7 +48,8 @@ class Draws:
     @property
     def monitored_values(self) -> dict[str, FloatArray]:
         """Every parameter but the group effects, of which there may be thousands."""
-        return {name: x for name, x in self.values.items() if name != "group_effects"}
+        omitted = "group_effects", "group_root"
+        return {name: x for name, x in self.values.items() if name not in omitted}
 
     def stack_scalars(self) -> FloatArray:
         """Return every scalar of `monitored_values`, in order, with shape (scalar, chain, draw)."""

@@ -78,8 +78,8 @@ class FittedModel:
         coords = dict(zip(axes, map(np.arange, draws.shape), strict=True))
         dims = {name: PARAMETER_DIMS[name] for name in draws.values if name in PARAMETER_DIMS}
         posterior = {
-            name: ((*axes, dims[name]) if name in dims else axes, values.copy())
-            for name, values in draws.values.items()
+            name: ((*axes, dims[name]) if name in dims else axes, draws[name].copy())
+            for name in self.spec.parameter_names
         }
         labels = {k: v for k, v in list_coordinates(observations).items() if k in dims.values()}
         stats = {"diverging": np.zeros(draws.shape, dtype=bool)} | draws.stats

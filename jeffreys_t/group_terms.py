@@ -1,6 +1,6 @@
 """Group-effect terms: the level and the covariates of each observation. Z is never dense."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Self
@@ -90,3 +90,37 @@ def split_covariance_roots(roots: Sequence[FloatArray]) -> tuple[FloatArray, Flo
     units = [root / sd[..., None] for root, sd in zip(roots, sds, strict=True)]
     correlations = [(u @ u.mT)[..., *np.triu_indices(u.shape[-1], 1)] for u in units]
     return np.concatenate(sds, axis=-1), np.concatenate(correlations, axis=-1)
+
+
+def flatten_roots(roots: Sequence[FloatArray]) -> dict[str, FloatArray]:
+    """Return the draws "group_root", the entries of each term's A, if a term is correlated.
+
+    A correlation cannot replace them: it rounds to ±1 if a covariate is far from 0.
+    """
+    if all(root.shape[-1] == 1 for root in roots):
+        return {}
+    entries = [root.reshape(*root.shape[:-2], -1) for root in roots]
+    return {"group_root": np.concatenate(entries, axis=-1)}
+
+
+def iter_covariance_roots(
+    terms: Sequence[GroupTerm], pooled: Mapping[str, FloatArray]
+) -> Iterator[FloatArray]:
+    """Yield each term's A, of shape (draws, q, q), from the `pooled` draws.
+
+    Scalar terms, and files before format version 3, have no "group_root".
+    """
+    root_start = sd_start = pair_start = 0
+    for q in (term.column_count for term in terms):
+        if "group_root" in pooled:
+            yield pooled["group_root"][:, root_start : root_start + q * q].reshape(-1, q, q)
+        else:
+            sd = pooled["group_sd"][:, sd_start : sd_start + q]
+            correlation = np.tile(np.eye(q), (len(sd), 1, 1))
+            for first, second in combinations(range(q), 2):
+                correlation[:, second, first] = pooled["group_cor"][:, pair_start]
+                pair_start += 1
+            # Not Cholesky, which fails for a correlation that was rounded to ±1.
+            values, vectors = np.linalg.eigh(correlation)
+            yield sd[:, :, None] * vectors * np.sqrt(values.clip(0))[:, None]
+        root_start, sd_start = root_start + q * q, sd_start + q

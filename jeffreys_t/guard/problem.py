@@ -11,8 +11,8 @@ from jeffreys_t.guard.exact_fit.bounds import THRESHOLD_TOLERANCE
 from jeffreys_t.guard.findings import MAX_AUTOMATIC_THRESHOLD, Finding
 from jeffreys_t.guard.rank import RankDecomposition, decompose_rank, sort_rows
 from jeffreys_t.guard.recession import RecessionCone, find_worst_recession_cone
-from jeffreys_t.numerics.indicators import find_constant_combination
 from jeffreys_t.guard.tie_patterns import has_point_mass_at_limit
+from jeffreys_t.numerics.indicators import find_constant_combination
 from jeffreys_t.observations import Observations
 from jeffreys_t.priors import ContinuousPrior, JeffreysRule
 from jeffreys_t.regression_spec import RegressionSpec, TruncatedNuPrior

@@ -69,6 +69,7 @@ PARAMETERS = {
     "group_sd": "group_sd",
     "group_cor": "group_cor",
     "group_effects": "group_effects",
+    "group_root": "group_root",
 }
 PRIOR_CLASSES: dict[str, type[priors.Prior]] = {
     "Independence": priors.Independence,

@@ -13,7 +13,7 @@ import numpy as np
 from jeffreys_t.design import NewRows
 from jeffreys_t.draws import Draws
 from jeffreys_t.families import Shape
-from jeffreys_t.group_terms import GroupTerm
+from jeffreys_t.group_terms import GroupTerm, iter_covariance_roots
 from jeffreys_t.numerics.factor_design import multiply_rows
 from jeffreys_t.numerics.simd_math import compute_exp
 from jeffreys_t.observations import Observations
@@ -138,23 +138,20 @@ class LocationScale:
     @cached_property
     def term_draws(self) -> tuple[TermDraws, ...]:
         """The draws of each of the observations' group terms."""
-        pooled, results = self.draws.pooled, []
-        effect_start = sd_start = pair_start = 0
-        for term in self.spec.observations.groups:
-            q = term.column_count
-            effects = pooled["group_effects"][:, effect_start : effect_start + term.effect_count]
-            sd = pooled["group_sd"][:, sd_start : sd_start + q]
-            correlation = np.tile(np.eye(q), (self.draws.size, 1, 1))
-            for first, second in zip(*np.triu_indices(q, 1), strict=True):
-                correlation[:, second, first] = pooled["group_cor"][:, pair_start]
-                pair_start += 1
-            # Not Cholesky, which fails for a correlation that was rounded to ±1.
-            values, vectors = np.linalg.eigh(correlation)
-            root = sd[:, :, None] * vectors * np.sqrt(values.clip(0))[:, None]
-            effects = np.ascontiguousarray(effects.T).reshape(len(term.levels), q, -1)
-            results.append(TermDraws(effects, root))
-            effect_start, sd_start = effect_start + term.effect_count, sd_start + q
-        return tuple(results)
+        groups, pooled = self.spec.observations.groups, self.draws.pooled
+        stops = np.cumsum([term.effect_count for term in groups])
+        return tuple(
+            TermDraws(
+                np.ascontiguousarray(effects.T).reshape(len(term.levels), term.column_count, -1),
+                root,
+            )
+            for term, effects, root in zip(
+                groups,
+                np.split(pooled["group_effects"], stops[:-1], axis=1),
+                iter_covariance_roots(groups, pooled),
+                strict=True,
+            )
+        )
 
     def _iter_terms(self, rows: Rows) -> Iterator[tuple[GroupTerm, TermDraws]]:
         if self.spec.observations.groups and rows.groups:

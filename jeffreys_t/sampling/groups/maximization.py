@@ -28,18 +28,31 @@ class GroupPoint(NamedTuple):
     values: FloatArray
 
 
-def maximize_from(point: GroupPoint) -> tuple[GroupPoint, TransformedGroupPosterior]:
-    """Return the mode that `point` leads to, and the posterior under maps that are fitted there.
+class Maximum(NamedTuple):
+    """A mode, the posterior under maps that are fitted there, and the maximized objective."""
+
+    point: GroupPoint
+    transformed: TransformedGroupPosterior
+    objective_value: float
+
+
+def maximize_from(point: GroupPoint, min_objective_value: float) -> Maximum | None:
+    """Return the mode that `point` leads to, or None once `min_objective_value` is out of reach.
 
     The rounds alternate between the weights of the rows and the best hyperparameters under them.
     """
     target, vector, values = point
-    is_exact = target.has_exact_transport
-    for _ in range(1 if is_exact else _MAX_ROUNDS):
+    is_exact, objective_value = target.has_exact_transport, -np.inf
+    for remaining_count in range(1 if is_exact else _MAX_ROUNDS, 0, -1):
         vector, _ = find_level_modes(target, vector)
         transport = build_transport_map(target, _reweight_rows(target, vector), vector)
-        previous = values
-        values, covariance = _optimize_hyperparameters(target, transport, values, is_exact)
+        previous, previous_value = values, objective_value
+        values, covariance, objective_value = _optimize_hyperparameters(
+            target, transport, values, is_exact
+        )
+        gain = max(objective_value - previous_value, 0)
+        if objective_value + remaining_count * gain < min_objective_value:
+            return None
         vector = compute_mean_vector(target, transport, values)
         if (np.abs(values - previous) < np.sqrt(covariance.diagonal()).clip(min=0.03)).all():
             break
@@ -49,7 +62,7 @@ def maximize_from(point: GroupPoint) -> tuple[GroupPoint, TransformedGroupPoster
     transformed = TransformedGroupPosterior(
         target, build_transport_map(target, rows, vector), build_affine_map(values, covariance)
     )
-    return GroupPoint(target, vector, values), transformed
+    return Maximum(GroupPoint(target, vector, values), transformed, objective_value)
 
 
 def compute_mean_vector(
@@ -80,10 +93,11 @@ def _reweight_rows(target: GroupTarget, vector: FloatArray) -> RowApproximation:
 
 def _optimize_hyperparameters(
     target: GroupTarget, transport: CompiledCallback, values: FloatArray, is_exact: bool
-) -> tuple[FloatArray, FloatArray]:
+) -> tuple[FloatArray, FloatArray, float]:
     """Maximize the mean log density over a few fixed z, a lower bound on their marginal one.
 
     At z = 0 alone it would favor a tiny σ and ν, where one row of each level is fitted exactly.
+    Return the maximizer, its covariance and the maximum.
     """
     from scipy.optimize import minimize
 
@@ -109,6 +123,8 @@ def _optimize_hyperparameters(
         compute_loss, np.zeros(count), jac=True, method="L-BFGS-B", bounds=bounds, options=options
     ).x
     gradients = np.array([compute_loss(step + _CURVATURE_STEP * row)[1] for row in np.eye(count)])
-    hessian = n * (gradients - compute_loss(step)[1]) / _CURVATURE_STEP
+    loss, gradient = compute_loss(step)
+    hessian = n * (gradients - gradient) / _CURVATURE_STEP
     curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
-    return values + step, (axes / curvatures.clip(min=_MIN_CURVATURE)) @ axes.T
+    covariance = (axes / curvatures.clip(min=_MIN_CURVATURE)) @ axes.T
+    return values + step, covariance, target.log_jacobian - n * loss

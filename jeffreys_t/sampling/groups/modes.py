@@ -35,6 +35,7 @@ _MAX_DUPLICATE_DISTANCE = 4.0  # In standard deviations. NUTS crosses such a bar
 # Between a dense maximum and a mode that it resembles: shifts of the rows in units of its σ, and
 # the ratio of the two scales.
 _MAX_TYPICAL_SHIFT, _MAX_ROW_SHIFT, _MAX_LOG_SCALE_RATIO = 1.0, 5.0, 0.7
+_MAX_OBJECTIVE_DEFICIT = 40.0  # Plus 1 for each coordinate, by which a poor map lowers it.
 # In log mass: that of a negligible mode, and by how much more the lower bound may fall short.
 _MAX_DEFICIT, _DEFICIT_PER_ROOT_EFFECT = 9.0, 1.0
 
@@ -45,6 +46,7 @@ class GroupMode:
 
     point: GroupPoint
     transformed: TransformedGroupPosterior
+    objective_value: float
 
     @property
     def target(self) -> GroupTarget:
@@ -135,9 +137,10 @@ def find_group_modes(spec: RegressionSpec) -> list[GroupMode]:
     modes: list[GroupMode] = []
 
     def add_mode(point: GroupPoint) -> None:
-        mode = GroupMode(*maximize_from(point))
-        if np.isfinite(mode.point.vector).all():
-            modes.append(mode)
+        max_deficit = _MAX_OBJECTIVE_DEFICIT + point.target.layout.dimension
+        maximum = maximize_from(point, modes[0].objective_value - max_deficit if modes else -np.inf)
+        if maximum and np.isfinite(maximum.point.vector).all():
+            modes.append(GroupMode(*maximum))
         if len(modes) > 1:
             modes.sort(key=lambda mode: -mode.log_mass_bounds[0])
 

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from jeffreys_t.families import check_builtin_family
-from jeffreys_t.group_terms import split_covariance_roots
+from jeffreys_t.group_terms import flatten_roots, split_covariance_roots
 from jeffreys_t.numerics.least_squares import compute_r_factor, invert_upper
 from jeffreys_t.observations import Observations
 from jeffreys_t.regression_spec import RegressionSpec
@@ -78,6 +78,11 @@ class GroupTarget:
     def has_exact_transport(self) -> bool:
         """Whether the transport map gives the exact conditional posterior of β and the effects."""
         return self.spec.is_conjugate_given_covariances and not self.layout.has_separate_effects
+
+    @property
+    def log_jacobian(self) -> float:
+        """The constant of β in θ, which `density` omits."""
+        return float(np.log(np.abs(self.basis.diagonal())).sum())
 
     @cached_property
     def scale_basis(self) -> ScaleBasis:
@@ -248,4 +253,4 @@ class GroupTarget:
             effects.append(whitened * unwhitening if q == 1 else whitened @ unwhitening.T)
         values["group_sd"], values["group_cor"] = split_covariance_roots(roots)
         values["group_effects"] = np.concatenate([x.reshape(*batch, -1) for x in effects], axis=-1)
-        return {name: values[name] for name in self.spec.parameter_names}
+        return {name: values[name] for name in self.spec.parameter_names} | flatten_roots(roots)

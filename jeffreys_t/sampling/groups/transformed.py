@@ -51,8 +51,7 @@ class TransformedGroupPosterior:
     @property
     def log_jacobian(self) -> float:
         """The constant that `density` omits, and that differs between modes."""
-        factors = self.target.basis, self.hyperparameter_map.factor
-        return float(sum(np.log(np.abs(factor.diagonal())).sum() for factor in factors))
+        return self.target.log_jacobian + np.log(self.hyperparameter_map.factor.diagonal()).sum()
 
     @property
     def evaluation_cost(self) -> float:

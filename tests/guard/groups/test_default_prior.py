@@ -8,8 +8,13 @@ import pandas as pd
 import pytest
 
 import jeffreys_t as jt
+from jeffreys_t.design import build_design
+from jeffreys_t.families import StudentT
+from jeffreys_t.guard import assess_propriety
 from jeffreys_t.guard.exact_fit import projection
 from jeffreys_t.guard.groups import exact_fits
+from jeffreys_t.priors import Independence
+from jeffreys_t.regression_spec import RegressionSpec
 from tests.datasets import load
 from tests.guard.cases import count_max_exact_fit, reduce_rows
 
@@ -139,19 +144,26 @@ def test_imputed_responses_are_found(level_counts):
     assert report.remedies[0].options == {"family": "normal"}
 
 
+def assess_formula(formula, frame):
+    """Return the guard's report, without the mode search and the check of `nu_min` that follow."""
+    observations = build_design(formula, frame).observations
+    return assess_propriety(RegressionSpec(observations, StudentT(), Independence(), "auto"))
+
+
 def test_correlated_term_is_refused_only_by_the_necessary_condition():
     rng = np.random.default_rng(0)
     g, x = np.arange(120) % 12, rng.normal(size=120)
     y = rng.normal(size=12)[g] + rng.normal(size=12)[g] * x
     y[72:] += rng.normal(size=48)
     frame, formula = pd.DataFrame({"g": g, "x": x, "y": y}), "y ~ x + (1 + x | g)"
-    report = jt.check_propriety(formula, frame)
+    report = assess_formula(formula, frame)
     assert (report.nu_threshold, report.nu_min) == pytest.approx(((72 - 24) / 48, 1.1))
+    assert "would determine the result" in jt.check_propriety(formula, frame).reason
     assert jt.check_propriety(formula, frame, nu_min=0.98).verdict == "improper"
     assert jt.check_propriety(formula, frame, nu_min=1.02).verdict == "not refuted"
     # Aligning a 4 × 4 covariance with the plane of the first two columns costs σ⁴.
     frame["w"], frame["z"] = rng.normal(size=(2, 120))
-    report = jt.check_propriety("y ~ x + (1 + x + w + z | g)", frame)
+    report = assess_formula("y ~ x + (1 + x + w + z | g)", frame)
     assert report.nu_threshold == pytest.approx((72 - 24 - 4) / 48)
 
 
@@ -220,7 +232,7 @@ def test_many_terms_search_a_linear_number_of_sets(monkeypatch):
         exact_fits, "find_exact_rows", lambda *args: designs.append(args) or original(*args)
     )
     formula = "y ~ 1 + " + " + ".join(f"(1 | g{k})" for k in range(8))
-    assert jt.check_propriety(formula, frame).nu_threshold == pytest.approx(89 / 100)
+    assert assess_formula(formula, frame).nu_threshold == pytest.approx(89 / 100)
     assert len(designs) < 50
 
 
