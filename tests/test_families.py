@@ -1,10 +1,17 @@
 """The two-piece t against quadrature, and the names of the families."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import integrate, stats
 
 from jeffreys_t.families import Normal, SkewT, StudentT, resolve_family
+from jeffreys_t.numerics.two_piece_median import compute_two_piece_median
+from jeffreys_t.regression import prepare_regression
+from jeffreys_t.sampling.group_posterior import create_posterior
+from jeffreys_t.sampling.settings import SamplerSettings
+from tests.example_fits import build_grouped_frame
 from tests.references import compute_two_piece_mode
 
 SHAPES = [(0.7, 0.3), (3.0, 0.6), (8.0, -0.95), (1e9, -0.4)]
@@ -44,6 +51,27 @@ def test_skew_t_draws_follow_its_cdf(nu, skew):
     shape = {"nu": np.array([nu]), "skew": np.array([skew])}
     errors = SkewT().draw_errors(np.array([3.0]), shape, 5000, np.random.default_rng(0))[0]
     assert stats.kstest(SkewT().compute_cdf(errors / 3, shape), "uniform").pvalue > 0.001
+
+
+@pytest.mark.parametrize("nu", [0.01, 0.3, 3.0, 200.0])
+@pytest.mark.parametrize("skew", [-0.999, -0.1, 0.0, 0.6])
+def test_two_piece_median_and_its_derivatives_match_scipy(nu, skew):
+    steps = np.array([1e-6, -1e-6])
+    expected = [
+        compute_two_piece_mode(nu, skew),
+        np.subtract(*compute_two_piece_mode(nu * (1 + steps), skew)) / (2e-6 * nu),
+        np.subtract(*compute_two_piece_mode(nu, skew + steps)) / 2e-6,
+    ]
+    np.testing.assert_allclose(compute_two_piece_median(nu, skew), np.negative(expected), rtol=1e-5)
+
+
+@pytest.mark.parametrize("base", [StudentT, Normal])
+@pytest.mark.parametrize("formula", ["y ~ x1", "y ~ x1 + (1 | h)"])
+def test_samplers_refuse_a_subclass_of_a_known_family(base, formula):
+    spec = prepare_regression(formula, build_grouped_frame(), "normal").spec
+    spec = replace(spec, family=type("Laplace", (base,), {})())
+    with pytest.raises(NotImplementedError, match="likelihood of the family Laplace"):
+        create_posterior(spec, ()).sample(SamplerSettings(), np.random.default_rng(0))
 
 
 @pytest.mark.parametrize(("name", "expected"), [("gaussian", Normal()), ("student", StudentT())])

@@ -1,4 +1,6 @@
 // A linear model for log(sigma) or two-piece errors. Q is orthonormal, and so is the centered W.
+// Two-piece errors are located at their mode. With one scale and an intercept, as benchmarked, that
+// is the posterior of family="skew_t" with a shifted intercept.
 #include nu_prior.stan
 data {
   int n;

@@ -38,6 +38,9 @@ _MIN_FIXED_STEP_ROWS = 1000
 _MAX_INDEPENDENCE_SD = 0.9
 _MAX_THREE_STEP_SD = 0.12
 _MAX_METROPOLIS_COLUMNS = 8  # Up to here, Metropolis steps are as efficient as NUTS.
+# Above this SD of atanh α, α has mass near ±1. One side's scale vanishes there, so leapfrog steps
+# of a constant size are rejected, and NUTS can miss that mass without a divergence.
+_MAX_NUTS_SKEW_SD = 0.25
 _MIN_STEPS_PER_DRAW = 8
 _MIN_FACTOR_COLUMNS, _MIN_FACTOR_RESIDUAL_DF = 8, 15
 _NUTS_STEP_COST = 1000  # Operations in nutpie itself.
@@ -109,6 +112,9 @@ def list_methods(
         log_weight_sd = transformed.normal_fit.log_weight_sd if len(modes) == 1 else math.inf
         if log_weight_sd < _MAX_INDEPENDENCE_SD:
             yield partial(sample_from_map, transformed)
+        if can_use_gibbs and p <= _MAX_METROPOLIS_COLUMNS and modes[0].skew_sd > _MAX_NUTS_SKEW_SD:
+            yield partial(sample_by_gibbs, modes, gibbs_budget)
+            return
         max_sd = _MAX_THREE_STEP_SD * math.sqrt(target.layout.dimension)
         if n >= _MIN_FIXED_STEP_ROWS and log_weight_sd < max_sd:
             yield partial(sample_by_nuts, transformed, _THREE_STEPS, nuts_budget)

@@ -22,6 +22,8 @@ from jeffreys_t.utils.typing import FloatArray, IndexArray
 _BURN_IN = 20  # Draws. The bound on the weights makes the chain forget its first state quickly.
 # Of the t proposal, whose tails must outweigh the errors of the map. More rows leave smaller ones.
 _DF_PER_DIMENSION, _DF_PER_ROW = 2.5, 0.1
+# The likelihood stays positive at α = ±1, so atanh α has exponential tails. A sinh covers them.
+_SKEW_TAIL_PER_SD = 2.5
 # For each proposal of a draw, relative to the mean. No proposal then holds over 0.1% of the weight
 # of 4,000 draws, and the mass that none reached is of that order.
 _MAX_WEIGHT = 4.0
@@ -98,12 +100,16 @@ def _draw_proposals(
     df, likelihood = _DF_PER_DIMENSION * d + _DF_PER_ROW * target.observations.n, None
     constant = math.lgamma((df + d) / 2) - math.lgamma(df / 2)
     constant -= d / 2 * math.log(df * math.pi * scale**2)
+    skew, tail = target.layout.skew, _SKEW_TAIL_PER_SD * posterior.skew_sd
     if len(posterior.maps) == 1:
         likelihood = build_batch_likelihood(target)
 
     def draw_batch(task: tuple[int, np.random.Generator]) -> _Proposals:
         size, rng = task
         ts = rng.standard_normal((size, d)) / np.sqrt(rng.chisquare(df, (size, 1)) / df)
+        log_proposal_densities = constant - (df + d) / 2 * np.log1p(np.vecdot(ts, ts) / df)
+        log_proposal_densities -= np.log(np.cosh(tail * ts[:, skew])).sum(axis=1)
+        ts[:, skew] = np.sinh(tail * ts[:, skew]) / tail
         zs = center + scale * ts
         if likelihood is None:
             values = density(zs)[0]
@@ -111,7 +117,7 @@ def _draw_proposals(
             positions, values = apply_transport_map(density, zs)
             values = values + target.global_density(positions)[0] + likelihood(positions)
             values[~np.isfinite(values)] = -np.inf
-        return _Proposals(zs, values, constant - (df + d) / 2 * np.log1p(np.vecdot(ts, ts) / df))
+        return _Proposals(zs, values, log_proposal_densities)
 
     size = np.clip(
         _OPERATIONS_PER_TASK // posterior.evaluation_cost, _MIN_TASK_SIZE, _MAX_TASK_SIZE

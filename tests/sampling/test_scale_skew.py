@@ -47,7 +47,7 @@ def compute_two_piece_cdf(z, skew):
     return (1 - skew) / 2 + scale * np.sin(np.arctan(z / scale / np.sqrt(2))) / 2
 
 
-def integrate_on_grid(spec, size):
+def integrate_on_grid(spec, size, skew_range=(-3, 6)):
     """Return the cell edges and masses of (β, log σ at the mean of W, its slope, atanh α)."""
     data, single_cell = spec.observations, np.array([-0.5, 0.5])
     has_skew = "skew" in spec.parameter_names
@@ -55,7 +55,7 @@ def integrate_on_grid(spec, size):
         0.6 + np.sinh(np.linspace(-4, 4, 3 * size + 1)) / 7,
         np.sinh(np.linspace(-2, 2, size + 1)) * 0.8 - 0.4,
         single_cell if data.scale_design is None else np.sinh(np.linspace(-2, 2, size + 1)) * 0.6,
-        np.linspace(-3, 6, size + 1) if has_skew else single_cell,
+        np.linspace(*skew_range, size + 1) if has_skew else single_cell,
     ]
     midpoints, widths = zip(*map(get_midpoints_and_widths, edges), strict=True)
     beta, log_sigma, slope, atanh_skew = np.ix_(*midpoints)
@@ -110,6 +110,19 @@ def test_draws_and_marginal_likelihood_match_quadrature(grid_case, method, monke
     estimate, error = result.estimate_log_marginal_likelihood(rng)
     assert error < 0.05
     assert estimate == pytest.approx(np.log(mass.sum()), abs=4.5 * error + 0.02)
+
+
+@pytest.mark.parametrize(("seed", "has_proposals"), [(1, True), (2, False)])
+def test_small_sample_has_its_mass_near_the_limits_of_skew(seed, has_proposals, request):
+    if not has_proposals:
+        request.getfixturevalue("nuts_first")
+    y = np.random.default_rng(seed).standard_t(2, len(Y))
+    spec = build_extended_spec(ONES, y, family="skew_t", nu=2)
+    edges, mass = integrate_on_grid(spec, 90, skew_range=(-4.5, 4.5))
+    draws = sample_spec(spec, SamplerSettings(15_000))
+    assert ("accepted" in draws.stats) == has_proposals
+    cdf, indices = np.cumsum(mass.sum(axis=(0, 1, 2))) / mass.sum(), np.array([29, 59])  # At ±1.5.
+    assert_quantiles_match(np.arctanh(draws["skew"]), cdf[indices], edges[3][1:][indices], 3e-4)
 
 
 @pytest.mark.parametrize(

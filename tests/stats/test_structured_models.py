@@ -118,6 +118,18 @@ def test_intercept_is_the_median_response_at_zero():
     np.testing.assert_allclose(row[:3], fit.predict({"x1": 0}, "line").iloc[0])
 
 
+def test_skewed_coefficient_is_the_difference_of_medians_under_unequal_scales():
+    """The modes of the two arms are equal, and their medians differ by 3 times 0.868."""
+    rng, arm = np.random.default_rng(7), np.arange(2000) % 2
+    errors = np.abs(rng.standard_t(3, 2000)) * np.where(rng.random(2000) < 0.8, 1.6, -0.4)
+    data = pd.DataFrame({"arm": arm == 1, "y": errors * (1 + 3 * arm)})
+    fit = jt.fit("y ~ arm", data, family="skew_t", sigma="~ arm", **FAST_OPTIONS)
+    draws = fit.draws.pooled["beta"][:, 1]
+    assert draws.mean() == pytest.approx(3 * 0.868, abs=3.5 * draws.std())
+    assert draws.std() < 0.2
+    assert fit.compare_levels("arm")["median"].item() == pytest.approx(np.median(draws))
+
+
 def test_group_effects_are_summarized_by_factor_level_and_column():
     fit = get_structured_fit("every structure")
     table = fit.summarize_group_effects(0.8)

@@ -44,6 +44,8 @@ _POWERS = np.array([1, 0.93, 0.85, 0.72, 0.52, 0.33])
 _OPERATIONS_PER_CALL = 2e8  # Ctrl-C and the progress bar wait for a compiled call to return.
 # R-hat and ESS can pass on a short run that has not yet entered a ridge.
 _MIN_OPERATIONS = 2e8
+# A skewed model with a ν above this has no ridges, and uses this sampler for its steps in α.
+_MAX_SKEWED_RIDGE_NU, _MIN_SKEWED_OPERATIONS = 1.0, 1e7
 
 
 def _has_useful_weights(mode: Mode) -> bool:
@@ -73,6 +75,12 @@ def estimate_sweep_cost(mode: Mode, power_count: int = 1) -> float:
         + 15 * p * p
     )
     return power_count * cost + _count_pivots(target) * evaluation_cost + p * p * (35 + n / 2)
+
+
+def _get_min_operations(mode: Mode) -> float:
+    target = mode.target
+    is_smooth = target.layout.has_skew and target.compute_nu(mode.position) > _MAX_SKEWED_RIDGE_NU
+    return _MIN_SKEWED_OPERATIONS if is_smooth else _MIN_OPERATIONS
 
 
 def _needs_slice_step(target: TargetDensity) -> bool:
@@ -169,7 +177,7 @@ class _Chains:
             affordable = (max_operations - self.operation_count) / self.sweep_cost / draw_count
             # Halved from the maximum, so that the last doubling uses the whole budget.
             self.thinning = max(1, int(0.9 * affordable))
-            max_thinning = 2 * _MIN_OPERATIONS / self.sweep_cost / draw_count
+            max_thinning = 2 * _get_min_operations(self.mode) / self.sweep_cost / draw_count
             while self.thinning > max(1, max_thinning):
                 self.thinning //= 2
             for _ in range(_WARMUP_ROUNDS):

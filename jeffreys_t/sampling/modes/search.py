@@ -71,6 +71,11 @@ class Mode:
         log_determinant = np.log(np.abs(np.diag(self.curvature.R)[:-1])).sum()
         return self.objective_value - self.auxiliary_log_volume - log_determinant
 
+    @property
+    def skew_sd(self) -> float:
+        """The approximate standard deviation of atanh α; 0 for a symmetric family."""
+        return float(np.linalg.norm(self.laplace.factor[self.target.layout.skew]))
+
     @cached_property
     def laplace(self) -> ModeApproximation:
         return approximate_mode(self.subsample, self.position, self.curvature)

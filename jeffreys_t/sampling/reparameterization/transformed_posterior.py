@@ -41,12 +41,13 @@ class TransformedPosterior:
     target: TargetDensity
     maps: tuple[CompiledCallback, ...]
     mode_indices: tuple[int, ...]
+    skew_sd: float  # Of the heaviest mode.
 
     @classmethod
     def from_modes(cls, modes: list[Mode]) -> Self:
         groups = list(map(_build_maps, modes, split_into_components(modes), strict=True))
         mode_indices = tuple(index for index, group in enumerate(groups) for _ in group)
-        return cls(modes[0].target, sum(groups, ()), mode_indices)
+        return cls(modes[0].target, sum(groups, ()), mode_indices, modes[0].skew_sd)
 
     @cached_property
     def density(self) -> CompiledCallback:

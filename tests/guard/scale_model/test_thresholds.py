@@ -8,6 +8,7 @@ import pytest
 from scipy import special, stats
 
 from jeffreys_t import priors
+from jeffreys_t.design import build_design
 from jeffreys_t.families import SkewT
 from jeffreys_t.guard import assess_propriety
 from tests.guard.cases import STACKLOSS, read_observations, simulate_continuous
@@ -231,6 +232,29 @@ def test_skewed_errors_have_the_symmetric_report(sigma):
     observations = read_observations("datasets/InsectSprays", "count ~ spray", sigma=sigma)
     spec = build_spec(observations, INDEPENDENCE)
     assert assess_propriety(replace(spec, family=SkewT())) == assess_propriety(spec)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "needs_bound"),
+    [
+        ("y ~ x", {}, False),
+        ("y ~ x", {"weights": np.full(9, 2.0)}, False),
+        ("y ~ x", {"weights": np.arange(1.0, 10)}, True),
+        ("y ~ 0 + x", {}, True),
+    ],
+)
+def test_skewed_errors_need_nu_min_unless_the_intercept_absorbs_the_shift(
+    formula, options, needs_bound
+):
+    x, y = np.random.default_rng(4).normal(size=(2, 9))
+    observations = build_design(formula, {"x": x, "y": y}, **options).observations
+    symmetric = build_spec(observations, INDEPENDENCE, "auto")
+    skewed = replace(symmetric, family=SkewT())
+    assert assess_propriety(symmetric).nu_min == 0
+    report = assess_propriety(skewed)
+    assert (report.verdict, report.nu_min > 0) == ("proper", needs_bound)
+    expected = "not refuted" if needs_bound else "proper"
+    assert assess_propriety(replace(skewed, nu_min=0)).verdict == expected
 
 
 @pytest.mark.parametrize("prior", [INDEPENDENCE, NORMAL])
