@@ -136,7 +136,6 @@ class StudentTRegressor(RegressorMixin, BaseEstimator):
         self.coef_ = np.zeros(len(support))
         self.coef_[support] = coefficients[len(coefficients) - support.sum() :]
         self.intercept_ = float(coefficients[0]) if self.fit_intercept else 0.0
-        self.intercept_ += _estimate_median_error(fit)
         return self
 
     def predict(self, X: Any) -> FloatArray:
@@ -220,10 +219,3 @@ def _estimate_coefficients(fit: Fit) -> FloatArray:
     if isinstance(fit.distribution, ConjugateDistribution):
         return fit.distribution.closed_form.coefficients
     return fit_multivariate_t(fit.draws.pooled["beta"], _CENTER_DF)[0]
-
-
-def _estimate_median_error(fit: Fit) -> float:
-    """Return the median error of an observation of median weight, which is 0 unless skewed."""
-    draws = fit.draws.pooled
-    medians = fit.spec.family.compute_median(draws) * draws["sigma"]
-    return float(np.median(medians) / np.median(fit.observations.sqrt_weights))

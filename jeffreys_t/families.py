@@ -42,11 +42,6 @@ class Family(ABC):
     def shape_names(self) -> tuple[str, ...]:
         """The unknown parameters besides the location and the scale."""
 
-    def compute_median(self, shape: Shape) -> Any:
-        """Return the median, which is 0."""
-        check_median_coefficients(self)
-        return 0.0
-
     def compute_mode(self, shape: Shape) -> Any:
         """Return the mode, which is 0 for a symmetric family."""
         return 0.0

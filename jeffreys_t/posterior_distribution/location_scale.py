@@ -66,8 +66,6 @@ class LocationScale:
         """Return cᵀβ for each row c of `combinations`."""
         return multiply_rows(combinations, self._coefficients)
 
-    compute_median = compute_location
-
     @cached_property
     def shape(self) -> Shape:
         """The draws of the shape parameters, with the mode of the errors under each."""

@@ -112,10 +112,9 @@ def predict_draws(
             "values. Pass the rows in batches, or get intervals from predict, which allocates no "
             "such array."
         )
-    compute_center = model.compute_median if kind == "line" else model.compute_location
     values = np.empty((row_count, fit.draws.size))
     for chunk in iter_row_slices(*values.shape):
-        values[chunk] = compute_center(rows, chunk)
+        values[chunk] = model.compute_location(rows, chunk)
     arrays = [rows.X, *(() if rows.scale_design is None else [rows.scale_design])]
     rng = create_prediction_rng(
         random_seed, fit.draws, *arrays, *(x.level_indices for x in rows.groups)
@@ -177,7 +176,7 @@ def _resolve_options(
     check_choice("kind", kind, _KINDS)
     group_effects = options.get("group_effects", "fitted")
     check_choice("group_effects", group_effects, _GROUP_EFFECTS)
-    needs_scale = kind == "observation" or not fit.spec.family.is_symmetric
+    needs_scale = kind == "observation" or fit.spec.family.has_mode_coefficients
     rows = _encode_rows(fit, new, options, needs_scale)
     rows = _apply_group_effects(fit, rows, group_effects)
     return rows, _select_transform(fit, options.get("back_transform", False))
@@ -200,7 +199,7 @@ def _encode_rows(fit: FittedModel, new: Any, options: PredictionOptions, needs_s
     if needs_scale and fitted_weights is not None and rows.weights is None:
         source = design.argument_columns.get("weights")
         column = "" if source is None else f", or a column {source!r}"
-        hint = ' kind="line" needs no weights.' if fit.spec.family.is_symmetric else ""
+        hint = "" if fit.spec.family.has_mode_coefficients else ' kind="line" needs no weights.'
         raise ValueError(
             f"The fit has weights, so a new observation needs weights={column}: its scale is "
             f"sigma / sqrt(weight). The fitted weights range from {fitted_weights.min():.3g} "
