@@ -23,7 +23,6 @@ from jeffreys_t.priors import Prior
 from jeffreys_t.regression_spec import NuMin, RegressionSpec
 from jeffreys_t.sampling.group_posterior import create_posterior
 from jeffreys_t.sampling.posterior import Posterior
-from jeffreys_t.sampling.precompilation import precompile_sampler
 from jeffreys_t.utils.blas import limit_blas_threads
 from jeffreys_t.utils.progress import show_progress_bar, track_progress
 from jeffreys_t.utils.typing import IndexArray
@@ -71,9 +70,9 @@ class Regression:
         """Run the guard, the mode search and the sensitivity check of an automatic `nu_min`."""
         spec = RegressionSpec(design.observations, family, prior, nu_min)
         spec.check_prior()
-        with show_progress_bar("Checking propriety"), precompile_sampler(spec):
+        with show_progress_bar("Checking propriety"):
             regression = cls(design, family, prior, assess_propriety(spec))
-        with show_progress_bar("Finding the modes"), precompile_sampler(spec):
+        with show_progress_bar("Finding the modes"):
             regression = regression._reassess_with_modes(nu_min)
         with show_progress_bar("Checking nu_min"):
             return regression._check_automatic_nu_min()

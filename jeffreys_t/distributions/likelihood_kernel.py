@@ -33,7 +33,7 @@ from jeffreys_t.sampling.density.likelihoods import (
     get_median,
     write_parameters,
 )
-from jeffreys_t.utils.jit import compile_callback, compile_internal, compile_kernel
+from jeffreys_t.utils.jit import compile_callback, compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
 _BLOCK_SIZE = 256  # The second product with a block of X finds it in the CPU's cache.
@@ -61,7 +61,7 @@ def register_symbols() -> Any:
     return kernel
 
 
-@compile_internal
+@compile_kernel
 def _sum_logarithms(values: FloatArray, below: FloatArray, above: FloatArray) -> float:
     """Return Σ log `values` over the point observations, from products of many of them."""
     total, product = 0.0, 1.0

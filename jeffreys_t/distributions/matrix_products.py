@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, register_model
 
-from jeffreys_t.utils.jit import compile_internal
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
 _WIDTH = 4
@@ -71,17 +71,17 @@ def _get_lane(typing_context: Any, vector: Any, lane: Any) -> Any:
     return types.float64(_VECTOR, types.intp), generate_code
 
 
-@compile_internal
+@compile_kernel
 def _sum_lanes(x: Any) -> float:
     return (_get_lane(x, 0) + _get_lane(x, 2)) + (_get_lane(x, 1) + _get_lane(x, 3))
 
 
-@compile_internal
+@compile_kernel
 def _is_narrow(matrix: FloatArray) -> bool:
     return _WIDTH <= matrix.shape[1] <= _MAX_COLUMN_COUNT and len(matrix) % 4 == 0
 
 
-@compile_internal
+@compile_kernel
 def fill_product(matrix: FloatArray, vector: FloatArray, out: FloatArray) -> None:
     """Write `matrix` @ `vector` to `out`; zeros if `vector` is empty."""
     p = len(vector)
@@ -107,7 +107,7 @@ def fill_product(matrix: FloatArray, vector: FloatArray, out: FloatArray) -> Non
             out[i + 2], out[i + 3] = _sum_lanes(c), _sum_lanes(d)
 
 
-@compile_internal
+@compile_kernel
 def add_transposed_product(matrix: FloatArray, vector: FloatArray, out: FloatArray) -> None:
     """Add `vector` @ `matrix` to `out`, which may be empty."""
     p = len(out)

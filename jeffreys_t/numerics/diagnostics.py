@@ -14,7 +14,6 @@ from scipy.special import ndtri
 
 from jeffreys_t.utils.interruption import iter_step_ranges
 from jeffreys_t.utils.jit import (
-    compile_internal_simd,
     compile_kernel,
     compile_simd,
 )
@@ -103,7 +102,7 @@ def _normalize_ranks(x: FloatArray, order: IndexArray, scores: FloatArray, out: 
             first = last + 1
 
 
-@compile_internal_simd
+@compile_simd
 def _compute_autocovariance(centered: FloatArray, lag: int) -> float:
     total = 0.0
     for chain in range(len(centered)):

@@ -14,7 +14,7 @@ import numpy as np
 
 from jeffreys_t.numerics import student_t
 from jeffreys_t.numerics.student_t import LOG_SQRT_TWO_PI
-from jeffreys_t.utils.jit import compile_internal, compile_kernel
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
 _MAX_FRACTION_DEPTH = 56
@@ -24,8 +24,8 @@ _GAUSS_NODE = math.sqrt(0.6)
 _MAX_SERIES_ARGUMENT = 0.004
 _SERIES_TOLERANCE = 1e-17
 
-_split_log_constant = compile_internal(student_t.split_log_constant)
-_differentiate_log_constant = compile_internal(student_t.differentiate_log_constant)
+_split_log_constant = compile_kernel(student_t.split_log_constant)
+_differentiate_log_constant = compile_kernel(student_t.differentiate_log_constant)
 
 
 @compile_kernel
@@ -53,7 +53,7 @@ def compute_log1p_excess(w: float) -> float:
     return w * w * (1 / 2 + w * (1 / 3 + w * (1 / 4 + w * (1 / 5 + w / 6))))
 
 
-@compile_internal
+@compile_kernel
 def _compute_log_density(z: float, nu: float, table: FloatArray) -> tuple[float, float]:
     """Return log f(z) and its derivative in `nu`."""
     w = z * z / (nu + z * z)
@@ -62,7 +62,7 @@ def _compute_log_density(z: float, nu: float, table: FloatArray) -> tuple[float,
     return table[0, 0] - 0.5 * (nu + 1) * logarithm, table[0, 1] + 0.5 * (w / nu - excess)
 
 
-@compile_internal
+@compile_kernel
 def compute_log_tail(z: float, nu: float, table: FloatArray) -> tuple[float, float, float]:
     """Return log S(z), the hazard f/S, and the derivative of log S in `nu`."""
     log_f, dlogf_dnu = _compute_log_density(z, nu, table)
@@ -99,7 +99,7 @@ def compute_log_tail(z: float, nu: float, table: FloatArray) -> tuple[float, flo
     return math.log1p(-outer_tail), hazard * odds, -dlogp_dnu * odds
 
 
-@compile_internal
+@compile_kernel
 def _integrate_narrow_interval(
     midpoint: float, half_width: float, nu: float, table: FloatArray
 ) -> tuple[float, float, float, float]:
@@ -163,7 +163,7 @@ def compute_log_interval(
 type _IntervalTerms = tuple[float, float, float, float, float]
 
 
-@compile_internal
+@compile_kernel
 def _compute_log_half_interval(
     z: float, below: float, above: float, sign: float, skew: float, nu: float, table: FloatArray
 ) -> _IntervalTerms:
@@ -175,7 +175,7 @@ def _compute_log_half_interval(
     return log_p + math.log(width), dz / width, dlog_z, dnu, sign * (1 - dlog_z) / width
 
 
-@compile_internal
+@compile_kernel
 def compute_log_skewed_interval(
     z: float, below: float, above: float, skew: float, nu: float, table: FloatArray
 ) -> _IntervalTerms:

@@ -13,7 +13,6 @@ from jeffreys_t.numerics.least_squares import compute_gram_matrix, multiply_in_b
 from jeffreys_t.utils.interruption import iter_step_ranges
 from jeffreys_t.utils.jit import (
     compile_inline,
-    compile_internal,
     compile_kernel,
     compile_simd,
 )
@@ -37,7 +36,7 @@ def add_multiple(out: FloatArray, factor: float, x: FloatArray) -> None:
         out[i] += factor * x[i]
 
 
-@compile_internal
+@compile_kernel
 def _apply_weights(columns: FloatArray, sqrt_weights: FloatArray, out: FloatArray) -> None:
     for j in range(len(columns)):
         for i in range(len(sqrt_weights)):
@@ -156,7 +155,7 @@ def solve_upper(R: FloatArray, x: FloatArray) -> None:
         x[j] = (x[j] - compute_dot(R[j, j + 1 : len(x)], x[j + 1 :])) / R[j, j]
 
 
-@compile_internal
+@compile_kernel
 def solve_transposed_upper(R: FloatArray, x: FloatArray) -> None:
     """Replace x by R⁻ᵀx."""
     for j in range(len(x)):
@@ -164,7 +163,7 @@ def solve_transposed_upper(R: FloatArray, x: FloatArray) -> None:
         add_multiple(x[j + 1 :], -x[j], R[j, j + 1 : len(x)])
 
 
-@compile_internal
+@compile_kernel
 def solve_hyperplane(
     R: FloatArray, columns: FloatArray, gamma: FloatArray, residuals: FloatArray
 ) -> None:

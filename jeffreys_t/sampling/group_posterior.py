@@ -12,7 +12,6 @@ from jeffreys_t.sampling.factor_posterior import FactorPosterior, has_large_fact
 from jeffreys_t.sampling.groups.modes import GroupMode, find_group_modes
 from jeffreys_t.sampling.groups.sampler import describe_stuck_effects, sample_group_posterior
 from jeffreys_t.sampling.posterior import LaplaceApproximation, Posterior, mix_data_into_seed
-from jeffreys_t.sampling.precompilation import precompile_sampler
 from jeffreys_t.sampling.settings import SamplerSettings
 from jeffreys_t.utils.blas import limit_blas_threads
 from jeffreys_t.utils.typing import FloatArray
@@ -43,8 +42,7 @@ class GroupPosterior(Posterior):
     @cached_property
     @limit_blas_threads
     def group_modes(self) -> list[GroupMode]:
-        with precompile_sampler(self.spec):
-            return find_group_modes(self.spec)
+        return find_group_modes(self.spec)
 
     @cached_property
     def mode_parameters(self) -> list[dict[str, FloatArray]]:

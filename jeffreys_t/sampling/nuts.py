@@ -1,13 +1,9 @@
 """NUTS on a compiled density. Only this module uses nutpie's private model interface."""
 
 import math
-import sys
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from importlib.machinery import PathFinder
-from importlib.util import find_spec, module_from_spec
 from typing import Any
 
 import numpy as np
@@ -21,7 +17,6 @@ from jeffreys_t.utils.typing import FloatArray
 
 _DOUBLES = types.CPointer(types.float64)
 _POLL_SECONDS = 0.03
-_EXTENSION_NAME, _import_lock = "nutpie._lib", threading.Lock()
 _PYMC_NAMES = {
     "diverging": "diverging",
     "energy": "energy",
@@ -70,20 +65,6 @@ def _compile_expand_function() -> Any:
     )
 
 
-def _import_nutpie_extension() -> Any:
-    """Import `nutpie._lib` without its package, which imports ArviZ and matplotlib in 0.6 s.
-
-    A later `import nutpie` finds the same module in `sys.modules`.
-    """
-    with _import_lock:
-        if _EXTENSION_NAME not in sys.modules:
-            package: Any = find_spec("nutpie")
-            spec: Any = PathFinder.find_spec(_EXTENSION_NAME, package.submodule_search_locations)
-            spec.loader.exec_module(module := module_from_spec(spec))
-            sys.modules[_EXTENSION_NAME] = module
-        return sys.modules[_EXTENSION_NAME]
-
-
 def run_nuts(
     density: CompiledCallback,
     draw_initial_position: Callable[[np.random.Generator], FloatArray],
@@ -98,8 +79,8 @@ def run_nuts(
     chains stop as soon as that is known, and the result does not depend on when that is.
     """
     from arro3.core import list_flatten
+    from nutpie import _lib  # Its package imports ArviZ, which takes a second.
 
-    _lib = _import_nutpie_extension()
     d = density.dimension
     model = _lib.PyMcModel(
         _lib.LogpFunc(*density.addresses, density),

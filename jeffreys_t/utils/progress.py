@@ -15,9 +15,6 @@ from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass, field
 from functools import wraps
-from typing import Any
-
-from numba.core import event
 
 _ENVIRONMENT_VARIABLE = "JEFFREYS_T_PROGRESSBAR"
 _DISPLAY_DELAY, _REDRAW_INTERVAL = 1.0, 0.1  # Seconds.
@@ -124,25 +121,11 @@ class _Monitor:
     def _draw_call(self, call: _Call) -> None:
         call.line = call.line or (_NotebookLine() if _is_notebook() else _TerminalLine())
         others = f" (1 of {len(self.calls)} calls)" if len(self.calls) > 1 else ""
-        call.line.write(call.format_line(bool(_compiler.pending_events)) + others)
-
-
-class _CompilerListener(event.Listener):
-    """Records whether any thread is in numba's compiler."""
-
-    def __init__(self) -> None:
-        self.pending_events: list[None] = []  # Unlike a count, a list is updated atomically.
-
-    def on_start(self, _: Any) -> None:
-        self.pending_events.append(None)
-
-    def on_end(self, _: Any) -> None:
-        del self.pending_events[-1:]
+        call.line.write(call.format_line(False) + others)
 
 
 _current_call: ContextVar[_Call | None] = ContextVar("current_call", default=None)
-_monitor, _compiler = _Monitor(), _CompilerListener()
-event.register("numba:compiler_lock", _compiler)
+_monitor = _Monitor()
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_monitor.reset_state)
 

@@ -1,75 +1,41 @@
-"""The compilation of kernels: NUMBA_DISABLE_JIT, specializations, and Ctrl-C."""
+"""The package compiles its kernels without changing numba, the interpreter or the process tree."""
 
-import gc
 import os
 import subprocess
 import sys
 
-import numba
-import numpy as np
-import pytest
-from numba.core.codegen import CPUCodeLibrary
-
+ISOLATION_SCRIPT = """
+import gc, sys
+from numba.core import event
+def get_state():
+    listeners = {kind: len(each) for kind, each in event._registered.items() if each}
+    return listeners, gc.isenabled(), sys.unraisablehook
+expected, commands = get_state(), []
 import jeffreys_t as jt
+def record_command(name, arguments):
+    if name == "subprocess.Popen" and "python" in str(arguments[0]):
+        commands.append(arguments[1])
+sys.addaudithook(record_command)
 from jeffreys_t.utils.jit import compile_kernel
-
-# The script is in a new directory, so its functions compile even if the kernels are cached.
-SCRIPT = """
-import numba, numpy as np
-import jeffreys_t as jt
-from jeffreys_t.utils.jit import compile_callback, compile_kernel
-
-@compile_kernel
-def sum_range(count):
-    return np.arange(count).sum()
-
-def count_zeros(count):
-    return len(np.zeros(count))
-
-assert sum_range(5) == 10 and sum_range.signatures
-assert compile_callback(count_zeros, "int64(int64)").ctypes(3) == 3
-fit = jt.fit("y ~ 1", {"y": np.sin(np.arange(30.0))}, random_seed=1, progressbar=False)
-assert numba.njit(count_zeros) is count_zeros
-print(fit.summary().to_csv(), end="")
+assert compile_kernel(lambda: 1)() == 1
+jt.fit("y ~ 1", {"y": [i**0.5 for i in range(30)]})
+assert (get_state(), commands) == (expected, [])
 """
 
 
-def test_fit_is_unchanged_when_numba_jit_is_disabled(tmp_path):
-    expected = jt.fit("y ~ 1", {"y": np.sin(np.arange(30.0))}, random_seed=1).summary()
-    (script := tmp_path / "script.py").write_text(SCRIPT)
-    environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}
-    run = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    assert run.stdout == expected.to_csv()
+def run_script(directory, source, **environment):
+    (script := directory / "script.py").write_text(source)
+    options = {"env": os.environ | environment, "capture_output": True, "text": True}
+    return subprocess.run([sys.executable, script], **options)
 
 
-@compile_kernel
-def scale_value(value, factor, is_negated):
-    return -factor * value if is_negated else factor * value
+def test_import_and_fit_leave_other_libraries_unchanged(tmp_path):
+    process = run_script(tmp_path, ISOLATION_SCRIPT)
+    assert process.returncode == 0, process.stderr
 
 
-def test_constant_arguments_share_one_specialization():
-    sum_scaled = numba.njit(lambda x: scale_value(x, 2, False) + scale_value(x, 3, True))
-    assert sum_scaled(5.0) == -5.0
-    assert len(scale_value.signatures) == 1
-
-
-def test_interrupt_in_a_callback_from_llvm_is_raised(monkeypatch, tmp_path):
-    def raise_interrupt(*_):
-        raise KeyboardInterrupt
-
-    def double_value(value):
-        return 2 * value
-
-    scale_value(1.0, 2, False)  # numba compiles its own runtime at the first call.
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    kernel, hook = compile_kernel(double_value), sys.unraisablehook
-    with monkeypatch.context() as patch:
-        # LLVM's callback with the generated code assigns this attribute.
-        interrupting = property(lambda _: False, lambda _, value: value and raise_interrupt())
-        patch.setattr(CPUCodeLibrary, "_compiled", interrupting, raising=False)
-        with pytest.raises(KeyboardInterrupt):
-            kernel(1.0)
-    assert kernel(4.0) == 8.0
-    assert gc.isenabled()
-    assert sys.unraisablehook is hook
+def test_disabled_jit_allows_the_import_and_is_named_by_a_fit(tmp_path):
+    source = 'import jeffreys_t as jt; print("imported"); jt.fit("y ~ 1", {"y": [1, 2, 4, 8.5]})'
+    process = run_script(tmp_path, source, NUMBA_DISABLE_JIT="1")
+    assert process.stdout == "imported\n"
+    assert "RuntimeError: jeffreys_t needs numba's compiler" in process.stderr

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jeffreys_t.utils.jit import compile_internal, compile_simd
+from jeffreys_t.utils.jit import compile_kernel, compile_simd
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _MAX_PIVOT_ERROR = 1e-3  # A row with a larger error bound is conservatively counted as exact.
@@ -147,7 +147,7 @@ def maximize_exact_fits(
     state[0], state[1], state[2], state[3] = start, step, basis_size, stall_count
 
 
-@compile_internal
+@compile_kernel
 def _find_entering_row(
     tableau: FloatArray, pivot: int, tolerance: float, hash_table: IndexArray
 ) -> int:

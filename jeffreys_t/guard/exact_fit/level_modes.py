@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jeffreys_t.utils.jit import compile_internal, compile_kernel
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _TRIALS_PER_PIVOT = 16
@@ -10,7 +10,7 @@ _CANCELLATION_TOLERANCE = 1e-11
 _LCG_MULTIPLIER, _LCG_MODULUS = 48271, 2**31 - 1  # Park and Miller's generator.
 
 
-@compile_internal
+@compile_kernel
 def _eliminate_column(block: FloatArray, size: int, column: int, start_row: int) -> None:
     """Use `column` to zero the later columns of `block` in a pivot row from `start_row` on."""
     for offset in range(size):
@@ -25,7 +25,7 @@ def _eliminate_column(block: FloatArray, size: int, column: int, start_row: int)
             return
 
 
-@compile_internal
+@compile_kernel
 def _subtract_mode(
     block: FloatArray, size: int, ratios: FloatArray, noise: FloatArray, tolerance: float
 ) -> float:

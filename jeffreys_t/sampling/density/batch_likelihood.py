@@ -7,7 +7,7 @@ import numpy as np
 
 from jeffreys_t.sampling.density.callback import invoke_callback
 from jeffreys_t.sampling.density.target import TargetDensity
-from jeffreys_t.utils.jit import compile_internal_simd, compile_kernel
+from jeffreys_t.utils.jit import compile_kernel, compile_simd
 from jeffreys_t.utils.typing import FloatArray
 
 SHARD_CELLS = 30_000
@@ -52,7 +52,7 @@ def evaluate_shards(shards: np.ndarray, positions: FloatArray) -> FloatArray:
     return terms
 
 
-@compile_internal_simd
+@compile_simd
 def _sum_log1p_squares(x: FloatArray) -> float:
     product, total, square_total = 1.0, 0.0, 0.0
     for i in range(len(x)):

@@ -21,7 +21,6 @@ from numba.extending import intrinsic
 from jeffreys_t.utils.interruption import iter_timed_slices
 from jeffreys_t.utils.jit import (
     compile_callback,
-    compile_internal,
     compile_kernel,
 )
 from jeffreys_t.utils.typing import FloatArray
@@ -128,39 +127,39 @@ def _evaluate_positions(
             out[i] = -np.inf
 
 
-@compile_internal
+@compile_kernel
 def get_arguments(data: Any) -> np.ndarray:
     return carray(data, (1 + carray(data, 1, np.int64)[0], 4), np.int64)[1:]
 
 
-@compile_internal
+@compile_kernel
 def get_arguments_at(address: int) -> np.ndarray:
     return get_arguments(_cast_to_pointer(address))
 
 
-@compile_internal
+@compile_kernel
 def get_callback(argument: np.ndarray) -> tuple[int, int]:
     return argument[0], argument[1]
 
 
-@compile_internal
+@compile_kernel
 def get_vector(argument: np.ndarray) -> FloatArray:
     return carray(_cast_to_pointer(argument[0]), argument[1], np.float64)
 
 
-@compile_internal
+@compile_kernel
 def get_matrix(argument: np.ndarray) -> FloatArray:
     return carray(_cast_to_pointer(argument[0]), (argument[1], argument[2]), np.float64)
 
 
-@compile_internal
+@compile_kernel
 def get_array_3d(argument: np.ndarray) -> FloatArray:
     return carray(
         _cast_to_pointer(argument[0]), (argument[1], argument[2], argument[3]), np.float64
     )
 
 
-@compile_internal
+@compile_kernel
 def check_finite(value: float, gradient: FloatArray) -> int:
     """Return the status of a log density and its gradient."""
     for j in range(len(gradient)):

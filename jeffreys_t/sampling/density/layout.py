@@ -3,7 +3,7 @@
 from typing import NamedTuple, Self
 
 from jeffreys_t.regression_spec import RegressionSpec
-from jeffreys_t.utils.jit import compile_internal
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
 
@@ -60,7 +60,7 @@ class ParameterLayout(NamedTuple):
         return self.p < self.log_sigma
 
 
-@compile_internal
+@compile_kernel
 def read_layout(indices: FloatArray) -> ParameterLayout:
     """Return the layout that a callback received as `np.array(layout, float)`."""
     return ParameterLayout(int(indices[0]), int(indices[1]), int(indices[2]), int(indices[3]))

@@ -28,7 +28,7 @@ from jeffreys_t.numerics.interval_probability import (
 )
 from jeffreys_t.numerics.two_piece_median import compute_two_piece_median
 from jeffreys_t.sampling.density.callback import OK, CompiledCallback, get_arguments, get_array_3d
-from jeffreys_t.utils.jit import compile_internal, compile_internal_simd
+from jeffreys_t.utils.jit import compile_kernel, compile_simd
 from jeffreys_t.utils.typing import FloatArray
 
 HEADER_SIZE = 8
@@ -57,14 +57,14 @@ def build_interval_likelihood(bounds: FloatArray, has_skew: bool) -> CompiledCal
     return CompiledCallback(function, 0, (bounds,))
 
 
-@compile_internal
+@compile_kernel
 def write_parameters(header: FloatArray, inverse_scale: float, nu: float, skew: float) -> None:
     """Set the parameters of the following blocks, and invalidate the cache of `get_median`."""
     header[INVERSE_SCALE], header[NU], header[SKEW] = inverse_scale, nu, skew
     header[_MEDIAN] = math.nan
 
 
-@compile_internal
+@compile_kernel
 def get_median(header: FloatArray) -> tuple[float, float, float]:
     """Return `compute_two_piece_median`, cached in `header`. Symmetric models never compile it."""
     if math.isnan(header[_MEDIAN]):
@@ -73,7 +73,7 @@ def get_median(header: FloatArray) -> tuple[float, float, float]:
     return header[_MEDIAN], header[_DMEDIAN_DNU], header[_DMEDIAN_DSKEW]
 
 
-@compile_internal
+@compile_kernel
 def compute_log_median_interval(
     z: float, below: float, above: float, header: FloatArray, table: FloatArray
 ) -> tuple[float, float, float, float, float]:
@@ -85,7 +85,7 @@ def compute_log_median_interval(
     return log_p, dz, dlog_z - dz * median, dnu + dz * dmedian_dnu, dskew + dz * dmedian_dskew
 
 
-@compile_internal_simd
+@compile_simd
 def _sum_point_terms(
     residuals: FloatArray, inverse_scale: float, nu: float, scores: FloatArray
 ) -> tuple[float, float]:
@@ -115,7 +115,7 @@ def _sum_point_terms(
     return w_sum, logarithm + math.log(product) - w_sum
 
 
-@compile_internal
+@compile_kernel
 def _evaluate_student_t(
     header: FloatArray, residuals: FloatArray, derivatives: FloatArray, scores: FloatArray
 ) -> float:
@@ -134,7 +134,7 @@ def _evaluate_points(length: int, inputs: Any, outputs: Any, value: Any, data: A
     return OK
 
 
-@compile_internal_simd
+@compile_simd
 def _evaluate_two_piece_t(x: FloatArray, shift: float, out: FloatArray) -> tuple[float, float]:
     """Return the log likelihood at the residuals r_i·c_i + `shift` from the mode, and Σ scores."""
     stop, row_count = (len(x) + HEADER_SIZE) // 2, int(x[ROW_COUNT])
@@ -172,7 +172,7 @@ def _evaluate_skewed_points(length: int, inputs: Any, outputs: Any, value: Any, 
     return OK
 
 
-@compile_internal
+@compile_kernel
 def _sum_interval_terms(
     bounds: FloatArray, skew: float | None, x: FloatArray, out: FloatArray
 ) -> float:

@@ -15,7 +15,7 @@ from jeffreys_t.numerics.linear_algebra import (
     solve_upper,
 )
 from jeffreys_t.sampling.factors.level_steps import Errors, Levels
-from jeffreys_t.utils.jit import compile_internal
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
 
@@ -28,7 +28,7 @@ class JointRows(NamedTuple):
     sigma_df: float  # Given the weights.
 
 
-@compile_internal
+@compile_kernel
 def update_jointly(
     rows: JointRows,
     levels: Levels,

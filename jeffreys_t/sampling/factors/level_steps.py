@@ -14,7 +14,7 @@ from jeffreys_t.numerics.interval_probability import (
     compute_log_skewed_interval,
     tabulate_coefficients,
 )
-from jeffreys_t.utils.jit import compile_internal, compile_kernel
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _SLICE_WIDTH = 6.0  # In standard deviations under normal errors.
@@ -43,7 +43,7 @@ class Errors(NamedTuple):
     median: float  # Of a standardized error, measured from its mode.
 
 
-@compile_internal
+@compile_kernel
 def _gather_rows(
     levels: Levels,
     bounds: FloatArray | None,
@@ -68,7 +68,7 @@ def _gather_rows(
     return point_count, count - start
 
 
-@compile_internal
+@compile_kernel
 def _compute_log_likelihood(
     work: FloatArray, counts: tuple[int, int], errors: Errors, table: FloatArray | None, step: float
 ) -> float:
@@ -91,7 +91,7 @@ def _compute_log_likelihood(
     return total
 
 
-@compile_internal
+@compile_kernel
 def _draw_jump(work: FloatArray, count: int, df: float, rng: np.random.Generator) -> float:
     """Return a step that gives a random row a residual from a t distribution with `df`."""
     i = int(count * rng.random())
@@ -100,7 +100,7 @@ def _draw_jump(work: FloatArray, count: int, df: float, rng: np.random.Generator
     return (work[_RESIDUAL, i] - error) / work[_SLOPE, i]
 
 
-@compile_internal
+@compile_kernel
 def _compute_jump_density(work: FloatArray, count: int, df: float, step: float) -> float:
     """Return the density of `_draw_jump` at `step`, but for the constant of the t distribution."""
     total = 0.0
@@ -111,7 +111,7 @@ def _compute_jump_density(work: FloatArray, count: int, df: float, step: float) 
     return total / count
 
 
-@compile_internal
+@compile_kernel
 def _draw_step(
     work: FloatArray,
     counts: tuple[int, int],
@@ -145,7 +145,7 @@ def _draw_step(
     return step
 
 
-@compile_internal
+@compile_kernel
 def _tabulate_intervals(bounds: FloatArray | None, nu: float) -> FloatArray | None:
     """With `bounds=None` numba omits this and each branch on its result, which compile slowly."""
     if bounds is None:

@@ -11,7 +11,7 @@ from jeffreys_t.sampling.factors.joint_step import JointRows, update_jointly
 from jeffreys_t.sampling.factors.level_steps import MAX_SHRINKAGES, Errors, Levels, update_levels
 from jeffreys_t.sampling.gibbs.hamiltonian import Metric, make_hamiltonian_step
 from jeffreys_t.sampling.gibbs.metropolis import Density, evaluate_density
-from jeffreys_t.utils.jit import compile_internal, compile_kernel
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
 
@@ -73,7 +73,7 @@ def compute_errors(workspace: Workspace, position: FloatArray) -> Errors:
     return Errors(inverse_scales, nu, skew, compute_two_piece_median(nu, skew)[0] if skew else 0.0)
 
 
-@compile_internal
+@compile_kernel
 def _update_nu(
     workspace: Workspace,
     width: float,

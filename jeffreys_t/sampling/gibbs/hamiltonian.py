@@ -12,7 +12,7 @@ import numpy as np
 
 from jeffreys_t.numerics.linear_algebra import add_multiple, compute_dot
 from jeffreys_t.sampling.gibbs.metropolis import Density, evaluate_density
-from jeffreys_t.utils.jit import compile_internal
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
 LEAPFROG_COUNT = 12
@@ -30,7 +30,7 @@ class Metric(NamedTuple):
     leapfrog_count: int = LEAPFROG_COUNT
 
 
-@compile_internal
+@compile_kernel
 def make_hamiltonian_step(
     density: Density,
     metric: Metric,

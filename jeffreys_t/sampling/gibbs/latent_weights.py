@@ -23,7 +23,7 @@ from jeffreys_t.sampling.density.blocks import apply_exp
 from jeffreys_t.sampling.density.layout import ParameterLayout
 from jeffreys_t.sampling.gibbs.metropolis import Density, draw_index, evaluate_density
 from jeffreys_t.sampling.gibbs.pivot import draw_pivot, is_exchange, select_basis
-from jeffreys_t.utils.jit import compile_inline, compile_internal
+from jeffreys_t.utils.jit import compile_inline, compile_kernel
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _MAX_SLICE_STEPS = 6
@@ -40,7 +40,7 @@ class LatentRows(NamedTuple):
     sigma_df: float
 
 
-@compile_internal
+@compile_kernel
 def subtract_modes(inputs: LatentRows, layout: ParameterLayout, position: FloatArray) -> LatentRows:
     """Return `inputs` with the residuals measured from each error's mode, where its ridge lies."""
     if layout.skew_start == layout.log_sigma:
@@ -152,7 +152,7 @@ def make_pivot_steps(
     return log_density
 
 
-@compile_internal
+@compile_kernel
 def _select_basis_at(
     inputs: LatentRows,
     layout: ParameterLayout,
@@ -168,7 +168,7 @@ def _select_basis_at(
     select_basis(inputs.columns, sqrt_weights, tableau, basis)
 
 
-@compile_internal
+@compile_kernel
 def _standardize_residuals(
     inputs: LatentRows,
     layout: ParameterLayout,
@@ -194,7 +194,7 @@ def _standardize_residuals(
         squares[i] = (squares[i] * inverse_scale) ** 2 / variances[i]
 
 
-@compile_internal
+@compile_kernel
 def _compute_log_kernel(squares: FloatArray, nu: float) -> float:
     total = 0.0
     for i in range(len(squares)):

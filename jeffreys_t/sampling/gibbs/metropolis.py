@@ -8,7 +8,7 @@ import numpy as np
 from jeffreys_t.numerics.linear_algebra import add_multiple, compute_dot
 from jeffreys_t.sampling.density.callback import OK, invoke_callback
 from jeffreys_t.sampling.density.layout import ParameterLayout
-from jeffreys_t.utils.jit import compile_inline, compile_internal, compile_kernel
+from jeffreys_t.utils.jit import compile_inline, compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
 METROPOLIS_STEPS_PER_SWEEP, SKEW_STEPS_PER_SWEEP = 5, 2
@@ -45,7 +45,7 @@ class ModeFactors(NamedTuple):
     inverse_factors: FloatArray
 
 
-@compile_internal
+@compile_kernel
 def evaluate_density(density: Density, position: FloatArray, gradient: FloatArray) -> float:
     value = np.empty(1)
     if invoke_callback(density.addresses, position, gradient, value) != OK:
@@ -56,7 +56,7 @@ def evaluate_density(density: Density, position: FloatArray, gradient: FloatArra
     return value[0]
 
 
-@compile_internal
+@compile_kernel
 def draw_index(count: int, rng: np.random.Generator) -> int:
     return int(count * rng.random())
 
@@ -96,7 +96,7 @@ def make_metropolis_steps(
     return log_density
 
 
-@compile_internal
+@compile_kernel
 def _draw_difference(
     density: Density,
     archive: FloatArray,
@@ -118,7 +118,7 @@ def _draw_difference(
     return 0.0
 
 
-@compile_internal
+@compile_kernel
 def _draw_rotation(archive: Archive, position: FloatArray, rng: np.random.Generator) -> float:
     """Rotate towards a draw from the archive's t distribution, which that leaves invariant."""
     d = len(archive.location)
@@ -137,7 +137,7 @@ def _draw_rotation(archive: Archive, position: FloatArray, rng: np.random.Genera
     return (ARCHIVE_DF + d) / 2 * math.log((ARCHIVE_DF + compute_dot(z, z)) / quadratic)
 
 
-@compile_internal
+@compile_kernel
 def _draw_contraction(
     layout: ParameterLayout, archive: FloatArray, position: FloatArray, rng: np.random.Generator
 ) -> float:
@@ -155,7 +155,7 @@ def _draw_contraction(
     return p * log_factor
 
 
-@compile_internal
+@compile_kernel
 def _draw_skew_shift(
     layout: ParameterLayout, direction: FloatArray, position: FloatArray, rng: np.random.Generator
 ) -> float:
@@ -171,7 +171,7 @@ def _draw_skew_shift(
     return math.log1p(-skew * skew) - math.log1p(-proposed * proposed)
 
 
-@compile_internal
+@compile_kernel
 def _draw_mode_jump(
     density: Density, mode_factors: ModeFactors, position: FloatArray, rng: np.random.Generator
 ) -> float:

@@ -10,13 +10,13 @@ import math
 import numpy as np
 
 from jeffreys_t.numerics.linear_algebra import add_multiple
-from jeffreys_t.utils.jit import compile_internal
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _NEGLIGIBLE_CHANGE = 1e-12  # Relative to the terms that cancel in it.
 
 
-@compile_internal
+@compile_kernel
 def select_basis(
     columns: FloatArray, sqrt_weights: FloatArray, tableau: FloatArray, basis: IndexArray
 ) -> None:
@@ -45,7 +45,7 @@ def select_basis(
                 tableau[k, pivot] = 0.0
 
 
-@compile_internal
+@compile_kernel
 def _compute_residual(columns: FloatArray, row: int, position: FloatArray) -> float:
     residual = columns[-1, row]
     for j in range(len(columns) - 1):
@@ -53,7 +53,7 @@ def _compute_residual(columns: FloatArray, row: int, position: FloatArray) -> fl
     return residual
 
 
-@compile_internal
+@compile_kernel
 def draw_pivot(
     columns: FloatArray,
     edge: FloatArray,
@@ -77,7 +77,7 @@ def draw_pivot(
     return released, -math.inf
 
 
-@compile_internal
+@compile_kernel
 def is_exchange(basis: IndexArray, new_basis: IndexArray, released: int, entering: int) -> bool:
     """Return whether `new_basis` is `basis` with `entering` in place of `released`."""
     match_count = 0

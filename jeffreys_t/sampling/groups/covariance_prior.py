@@ -11,14 +11,14 @@ import numpy as np
 from jeffreys_t.numerics.linear_algebra import add_multiple, compute_dot
 from jeffreys_t.sampling.groups.layout import LOG_RHO, NU_EXCESS, get_factor, read_term
 from jeffreys_t.sampling.groups.small_matrices import invert_lower, multiply_matrices
-from jeffreys_t.utils.jit import compile_internal
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
 _MAX_SWEEPS = 30
 _MAX_SQUARED_COSINE = 1e-22  # Between two rows that count as orthogonal.
 
 
-@compile_internal
+@compile_kernel
 def _orthogonalize_rows(M: FloatArray) -> tuple[FloatArray, FloatArray]:
     """Return UᵀM and Uᵀ for the eigenvectors U of MMᵀ, by one-sided Jacobi rotations.
 
@@ -54,7 +54,7 @@ def _orthogonalize_rows(M: FloatArray) -> tuple[FloatArray, FloatArray]:
     return rows, rotation
 
 
-@compile_internal
+@compile_kernel
 def _evaluate_eigenvalue_terms(M: FloatArray, ratio: float) -> tuple[float, FloatArray]:
     """Return −Σ log(1 + λᵢ)/2 − Σ_{i<j} log(λᵢ + λⱼ) for L = M·`ratio`, and its gradient in M."""
     rows, rotation = _orthogonalize_rows(M)
@@ -75,7 +75,7 @@ def _evaluate_eigenvalue_terms(M: FloatArray, ratio: float) -> tuple[float, Floa
     return total, multiply_matrices(rotation, rows, True)
 
 
-@compile_internal
+@compile_kernel
 def add_log_priors(
     terms: FloatArray, nu_offset: float, x: FloatArray, gradient: FloatArray
 ) -> float:

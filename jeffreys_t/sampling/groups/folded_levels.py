@@ -22,7 +22,7 @@ from jeffreys_t.sampling.density.callback import (
 )
 from jeffreys_t.sampling.groups.layout import LOG_RHO, get_factor, read_term
 from jeffreys_t.sampling.groups.small_matrices import invert_lower, multiply_matrices
-from jeffreys_t.utils.jit import compile_internal
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
 _WEIGHT_OFFSET, _WEIGHT_POWER = 4.0, 3.0  # A mode's weight is (4 + distance²)⁻³, normalized.
@@ -53,7 +53,7 @@ class FoldedLevel(NamedTuple):
     unit: float  # A shift of 1 adds this to the first whitened effect.
 
 
-@compile_internal
+@compile_kernel
 def _evaluate_rows(
     rows: tuple[int, int], x: FloatArray, count: int, residuals: FloatArray, gradient: FloatArray
 ) -> float:
@@ -68,7 +68,7 @@ def _evaluate_rows(
     return value[0] if status == OK else -math.inf
 
 
-@compile_internal
+@compile_kernel
 def _compute_log_weight(distance: float, shifts: FloatArray, own: int) -> tuple[float, float]:
     """Return the log weight of the mode `own` at `distance` from it, and its derivative."""
     total = derivative = own_term = own_derivative = 0.0
@@ -82,7 +82,7 @@ def _compute_log_weight(distance: float, shifts: FloatArray, own: int) -> tuple[
     return math.log(own_term / total), own_derivative - derivative / total
 
 
-@compile_internal
+@compile_kernel
 def _add_folded_level(
     arguments: np.ndarray,
     index: int,

@@ -14,7 +14,7 @@ import numpy as np
 
 from jeffreys_t.group_terms import GroupTerm
 from jeffreys_t.regression_spec import RegressionSpec
-from jeffreys_t.utils.jit import compile_internal
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 LOG_RHO, NU_EXCESS, SKEW, SCALE_SLOPES = range(4)
@@ -42,14 +42,14 @@ class TermSlots(NamedTuple):
         return slice(self.factor_start, self.factor_start + self.column_count**2)
 
 
-@compile_internal
+@compile_kernel
 def read_term(table: FloatArray, k: int) -> TermSlots:
     return TermSlots(
         int(table[k, 0]), int(table[k, 1]), int(table[k, 2]), int(table[k, 3]), int(table[k, 4])
     )
 
 
-@compile_internal
+@compile_kernel
 def get_factor(term: TermSlots, x: FloatArray) -> FloatArray:
     """Return a view of the term's lower triangular M in `x`."""
     q = term.column_count

@@ -16,7 +16,7 @@ from jeffreys_t.sampling.density.callback import (
     invoke_callback,
 )
 from jeffreys_t.sampling.groups.covariance_prior import add_log_priors
-from jeffreys_t.utils.jit import compile_internal_simd
+from jeffreys_t.utils.jit import compile_simd
 from jeffreys_t.utils.typing import FloatArray
 
 
@@ -39,7 +39,7 @@ class PosteriorArguments(NamedTuple):
 _FOLDED_LEVELS = len(PosteriorArguments._fields)
 
 
-@compile_internal_simd
+@compile_simd
 def _subtract_effects(
     residuals: FloatArray, covariates: FloatArray, indices: np.ndarray, x: FloatArray
 ) -> None:
@@ -47,7 +47,7 @@ def _subtract_effects(
         residuals[i] -= covariates[i] * x[indices[i]]
 
 
-@compile_internal_simd
+@compile_simd
 def _scatter_scores(
     residual_bar: FloatArray, covariates: FloatArray, indices: np.ndarray, gradient: FloatArray
 ) -> None:

@@ -8,11 +8,11 @@ import math
 
 import numpy as np
 
-from jeffreys_t.utils.jit import compile_internal_simd
+from jeffreys_t.utils.jit import compile_simd
 from jeffreys_t.utils.typing import FloatArray
 
 
-@compile_internal_simd
+@compile_simd
 def multiply_matrices(A: FloatArray, B: FloatArray, is_transposed: bool) -> FloatArray:
     """Return AB, or AᵀB. Zeros in A cost nothing."""
     out = np.zeros((A.shape[1] if is_transposed else len(A), B.shape[1]))
@@ -25,7 +25,7 @@ def multiply_matrices(A: FloatArray, B: FloatArray, is_transposed: bool) -> Floa
     return out
 
 
-@compile_internal_simd
+@compile_simd
 def transpose_matrix(A: FloatArray) -> FloatArray:
     out = np.empty((A.shape[1], len(A)))
     for i in range(len(A)):
@@ -34,7 +34,7 @@ def transpose_matrix(A: FloatArray) -> FloatArray:
     return out
 
 
-@compile_internal_simd
+@compile_simd
 def invert_cholesky(A: FloatArray) -> FloatArray:
     """Return L⁻¹ for A = LLᵀ, and overwrite A. It holds NaN if A is not positive definite."""
     size = len(A)
@@ -54,7 +54,7 @@ def invert_cholesky(A: FloatArray) -> FloatArray:
     return inverse
 
 
-@compile_internal_simd
+@compile_simd
 def invert_lower(L: FloatArray) -> FloatArray:
     inverse = np.zeros(L.shape)
     for i in range(len(L)):
@@ -65,13 +65,13 @@ def invert_lower(L: FloatArray) -> FloatArray:
     return inverse
 
 
-@compile_internal_simd
+@compile_simd
 def multiply_stack(A: FloatArray, stack: FloatArray, is_transposed: bool) -> FloatArray:
     """Return AB, or AᵀB, for a square A and each B in `stack`."""
     return multiply_matrices(A, stack.reshape(len(stack), -1), is_transposed).reshape(stack.shape)
 
 
-@compile_internal_simd
+@compile_simd
 def transpose_stack(stack: FloatArray) -> FloatArray:
     out = np.empty((stack.shape[1], len(stack), stack.shape[2]))
     for i in range(len(stack)):
@@ -81,7 +81,7 @@ def transpose_stack(stack: FloatArray) -> FloatArray:
     return out
 
 
-@compile_internal_simd
+@compile_simd
 def add_stack_products(out: FloatArray, A: FloatArray, B: FloatArray) -> None:
     """Add Σ ABᵀ over the levels to the matrix `out`."""
     A, B = A.reshape(len(A), -1), B.reshape(len(B), -1)
@@ -93,7 +93,7 @@ def add_stack_products(out: FloatArray, A: FloatArray, B: FloatArray) -> None:
             out[i, k] += total
 
 
-@compile_internal_simd
+@compile_simd
 def factorize_stack(stack: FloatArray) -> None:
     """Replace each A by the Cholesky factor of I + A."""
     size, _, level_count = stack.shape
@@ -108,7 +108,7 @@ def factorize_stack(stack: FloatArray) -> None:
                     stack[i, c, j] -= stack[i, k, j] * stack[c, k, j]
 
 
-@compile_internal_simd
+@compile_simd
 def solve_stack(factors: FloatArray, stack: FloatArray, is_transposed: bool) -> FloatArray:
     """Return L⁻¹B, or L⁻ᵀB, for each L in `factors` and B in `stack`."""
     size, column_count, level_count = stack.shape
@@ -126,7 +126,7 @@ def solve_stack(factors: FloatArray, stack: FloatArray, is_transposed: bool) -> 
     return out
 
 
-@compile_internal_simd
+@compile_simd
 def sum_logarithms(values: FloatArray) -> float:
     """Return Σ log of positive `values`, with one logarithm for many of them."""
     total, product = 0.0, 1.0

@@ -46,7 +46,7 @@ from jeffreys_t.sampling.groups.small_matrices import (
     transpose_matrix,
     transpose_stack,
 )
-from jeffreys_t.utils.jit import compile_internal
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
 
@@ -72,7 +72,7 @@ class SeparateArguments(NamedTuple):
     gains: FloatArray  # The standard deviation of z along each.
 
 
-@compile_internal
+@compile_kernel
 def _visit_factors(
     terms: FloatArray, x: FloatArray, M: FloatArray, T: FloatArray, is_reverse: bool
 ) -> None:
@@ -242,7 +242,7 @@ def evaluate_block_map(dimension: int, inputs: Any, outputs: Any, value: Any, da
     return OK
 
 
-@compile_internal
+@compile_kernel
 def _apply_gains(directions: FloatArray, gains: FloatArray, x: FloatArray) -> None:
     for k in range(len(gains)):
         add_multiple(x, (gains[k] - 1) * compute_dot(directions[k], x), directions[k])

@@ -11,8 +11,8 @@ from jeffreys_t.numerics.least_squares import invert_upper
 from jeffreys_t.numerics.linear_algebra import factorize_approximately, solve_hyperplane
 from jeffreys_t.sampling.modes.subsample import InitialPoint, Subsample
 from jeffreys_t.utils.jit import (
-    compile_internal_simd,
     compile_kernel,
+    compile_simd,
 )
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
@@ -165,7 +165,7 @@ def _select_hyperplanes(subsample: Subsample) -> IndexArray:
     return np.concatenate([sets[best[:count]], sets[:count]])
 
 
-@compile_internal_simd
+@compile_simd
 def _sum_cauchy_kernel(residuals: FloatArray, bandwidth: float) -> float:
     total = 0.0
     for i in range(len(residuals)):

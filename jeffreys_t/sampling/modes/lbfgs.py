@@ -19,7 +19,7 @@ from jeffreys_t.sampling.density.callback import OK, CompiledCallback, invoke_ca
 from jeffreys_t.sampling.density.layout import ParameterLayout
 from jeffreys_t.sampling.density.target import TargetDensity
 from jeffreys_t.utils.interruption import iter_step_ranges
-from jeffreys_t.utils.jit import compile_internal, compile_kernel
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
 _MEMORY = 6
@@ -49,7 +49,7 @@ def compute_log_rounding_sd(target: TargetDensity) -> float:
     return math.log(target.rounding_sd or 1e-300)
 
 
-@compile_internal
+@compile_kernel
 def compute_log_theta_scale(log_sigma: float, log_rounding_sd: float) -> tuple[float, float]:
     """Return log √(σ² + rounding_sd²), the scale of θ's spread, and its derivative in log σ."""
     ratio = math.exp(-2 * abs(log_sigma - log_rounding_sd))
@@ -91,7 +91,7 @@ def estimate_skew_variance(row_count: float, nu: float, skew: float) -> float:
     return 1 / (2 + 3 * row_count * (nu + 1) / (nu + 3) * (1 - skew * skew))
 
 
-@compile_internal
+@compile_kernel
 def _apply_preconditioner(
     objective: ModeObjective, R: FloatArray, x: FloatArray, is_nu_free: bool, v: FloatArray
 ) -> None:
@@ -117,7 +117,7 @@ def _apply_preconditioner(
         v[log_sigma], v[u] = v[log_sigma] / information, 0.0
 
 
-@compile_internal
+@compile_kernel
 def _compute_max_norm(values: FloatArray) -> float:
     norm = 0.0
     for value in values:

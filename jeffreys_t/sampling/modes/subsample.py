@@ -17,7 +17,7 @@ from jeffreys_t.sampling.density.callback import CompiledCallback
 from jeffreys_t.sampling.density.target import Rows, TargetDensity
 from jeffreys_t.sampling.modes.lbfgs import ModeObjective, build_objective
 from jeffreys_t.sampling.modes.volume import add_log_volume
-from jeffreys_t.utils.jit import compile_internal, compile_kernel
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 _MIN_SIZE, _ROWS_PER_COLUMN = 250, 30
@@ -193,7 +193,7 @@ def _update_weights(
     return scale
 
 
-@compile_internal
+@compile_kernel
 def _find_order_statistic(residuals: FloatArray, rank: int) -> float:
     """Return the absolute residual of this `rank` to 10%, or the first nonzero one above it."""
     zero_count = 0

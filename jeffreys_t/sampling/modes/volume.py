@@ -23,7 +23,7 @@ from jeffreys_t.sampling.density.callback import (
 )
 from jeffreys_t.sampling.density.layout import read_layout
 from jeffreys_t.sampling.density.target import Rows, TargetDensity
-from jeffreys_t.utils.jit import compile_internal
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
 _MAX_DETERMINANT_COST = 2e6  # Rows × p². Above it, the log determinant is linearized.
@@ -50,7 +50,7 @@ def add_log_volume(
     )
 
 
-@compile_internal
+@compile_kernel
 def _compute_log_volume(
     columns: FloatArray, scale_columns: FloatArray, slopes: FloatArray, gradient: FloatArray
 ) -> float:

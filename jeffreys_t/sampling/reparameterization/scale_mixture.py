@@ -28,7 +28,7 @@ from jeffreys_t.sampling.density.prior_table import evaluate_log_prior, tabulate
 from jeffreys_t.sampling.density.target import Atoms, Rows, TargetDensity
 from jeffreys_t.sampling.modes.search import Mode
 from jeffreys_t.utils.interruption import iter_timed_slices
-from jeffreys_t.utils.jit import compile_internal, compile_kernel
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
 _CONSTANTS, _COLUMNS, _PRIOR_TABLE, _ATOM_VALUES, _ATOM_LOG_PROBABILITIES = range(5)
@@ -37,7 +37,7 @@ _MIN_STIRLING_ARGUMENT = 10
 _INITIAL_JITTER = 0.5
 
 
-@compile_internal
+@compile_kernel
 def _compute_log_gamma_density(nu: float, n: int, excess: float) -> tuple[float, float]:
     """Return the log density of n values of log λ, and its derivative in ν.
 
@@ -55,7 +55,7 @@ def _compute_log_gamma_density(nu: float, n: int, excess: float) -> tuple[float,
     return value, (n * (1 / nu - derivative) - excess) / 2
 
 
-@compile_internal
+@compile_kernel
 def _factorize_weighted_rows(
     columns: FloatArray, x: FloatArray, scale: float, Q: FloatArray, R: FloatArray
 ) -> tuple[float, float]:

@@ -29,7 +29,7 @@ from jeffreys_t.sampling.density.layout import ParameterLayout, read_layout
 from jeffreys_t.sampling.modes.lbfgs import compute_log_rounding_sd, compute_log_theta_scale
 from jeffreys_t.sampling.modes.search import Mode
 from jeffreys_t.utils.interruption import iter_timed_slices
-from jeffreys_t.utils.jit import compile_internal, compile_kernel
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
 _SPACING, _SIMD_WIDTH = 0.5, 16
@@ -84,7 +84,7 @@ def build_transport_map(
     return CompiledCallback(evaluate_transformed, target.continuous_dimension, arguments)
 
 
-@compile_internal
+@compile_kernel
 def _evaluate_spline(table: FloatArray, t: float, u_index: int, work: FloatArray) -> float:
     """Write each column's value and derivative at t, and return u''. Linear beyond the knots."""
     clipped = min(max(t, -_LIMIT), _LIMIT)
@@ -105,7 +105,7 @@ def _evaluate_spline(table: FloatArray, t: float, u_index: int, work: FloatArray
     return d2u_dx2 / _SPACING**2 if t == clipped else 0.0
 
 
-@compile_internal
+@compile_kernel
 def _apply_map(
     arguments: np.ndarray, layout: ParameterLayout, z: FloatArray, work: FloatArray
 ) -> _ForwardTerms:

@@ -26,7 +26,7 @@ from jeffreys_t.sampling.density.callback import (
     invoke_callback,
 )
 from jeffreys_t.sampling.modes.search import Mode
-from jeffreys_t.utils.jit import compile_internal
+from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _WEIGHT_DF = 8.0
@@ -67,7 +67,7 @@ def sum_densities(densities: tuple[CompiledCallback, ...]) -> CompiledCallback:
     return CompiledCallback(_evaluate_sum, first.dimension, densities) if others else first
 
 
-@compile_internal
+@compile_kernel
 def _compute_log_sum(
     values: FloatArray, gradients: FloatArray, factor: float, out: FloatArray
 ) -> float:
