@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
+from jeffreys_t.utils.progress import close_progress_bar
+
 _PACKAGE_NAME = __name__.partition(".")[0]
 
 
@@ -18,6 +20,7 @@ class ConvergenceWarning(UserWarning):
 def warn_caller(message: str, category: type[Warning] = ConvergenceWarning) -> None:
     """Issue a warning that is attributed to the first frame outside this package."""
     prefix = f"{resources.files(_PACKAGE_NAME)}{os.sep}"
+    close_progress_bar()
     warnings.warn(message, category, skip_file_prefixes=(prefix,))
 
 

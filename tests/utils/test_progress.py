@@ -5,12 +5,10 @@ import io
 import os
 import re
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stderr
 
-import numba
 import numpy as np
 import pytest
 
@@ -18,6 +16,7 @@ import jeffreys_t as jt
 from jeffreys_t import regression
 from jeffreys_t.utils import progress
 from jeffreys_t.utils.progress import close_progress_bar, show_progress_bar, track_progress
+from jeffreys_t.utils.warnings import warn_caller
 
 DATA = "y ~ 1", {"y": np.sin(np.arange(30.0))}
 
@@ -74,22 +73,12 @@ def test_bar_names_the_phase_that_blocks_the_caller(name, label, terminal, monke
     assert terminal.render_line() == ""
 
 
-def test_bar_reports_compilation(terminal):
-    with redirect_stderr(terminal):
-        for _ in range(100):
-            if "Outer (compiling)" not in terminal.getvalue():
-                run_tracked(lambda: numba.njit(lambda x: x + 1)(1))
-    assert "Outer (compiling)" in terminal.getvalue()
-    with redirect_stderr(later := Terminal()):
-        run_tracked(lambda: later.wait_for_text(r"Outer\r"))
-
-
 def test_nested_calls_share_the_outermost_total(terminal):
     @track_progress("Inner")
     def run_inner():
         with show_progress_bar("Inner steps", 10), show_progress_bar("Hidden", 1, False):
             update_progress(3)
-            terminal.wait_for_text(r"\[={18} {6}\] 0:\d\d Steps 75%")
+            terminal.wait_for_text(r"Steps 75% \|\S{18} {6}\| 00:\d\d")
 
     def run_steps():
         nonlocal update_progress
@@ -99,7 +88,7 @@ def test_nested_calls_share_the_outermost_total(terminal):
     update_progress = None
     with redirect_stderr(terminal):
         run_tracked(run_steps)
-    assert not re.search("Inner|Hidden|calls|\n", terminal.getvalue())
+    assert not re.search("Inner|Hidden|\n", terminal.getvalue())
 
 
 def test_interrupt_erases_the_bar(terminal):
@@ -123,16 +112,25 @@ def test_closed_bar_is_not_redrawn(terminal):
         run_tracked(close_after_redraw)
 
 
-def test_threads_share_one_line(terminal):
-    barrier = threading.Barrier(3)
+def test_warning_starts_on_an_erased_line(terminal):
+    def warn_after_redraw():
+        terminal.wait_for_text("Outer")
+        warn_caller("A warning.")
+        assert terminal.render_line() == ""
 
-    def wait_for_all_threads():
-        terminal.wait_for_text("1 of 3 calls")
-        barrier.wait()
+    with redirect_stderr(terminal), pytest.warns(jt.ConvergenceWarning):
+        run_tracked(warn_after_redraw)
+
+
+def test_each_thread_has_its_own_bar(terminal):
+    def run_phase(index):
+        track_progress(f"Call {index}")(terminal.wait_for_text)(
+            "(?s)(?=.*Call 0)(?=.*Call 1)(?=.*Call 2)"
+        )
 
     with redirect_stderr(terminal), ThreadPoolExecutor(3) as executor:
-        list(executor.map(run_tracked, [wait_for_all_threads] * 3))
-    assert terminal.render_line() == ""
+        list(executor.map(run_phase, range(3)))
+    assert set(re.findall(r"Call (\d)", terminal.getvalue())) == set("012")
 
 
 @pytest.mark.parametrize("cause", ["keyword", "variable", "pipe", "delay"])
@@ -161,21 +159,12 @@ def test_notebook_shows_and_erases_the_bar(tmp_path):
     source = f"""if True:
         import runpy, time
         module = runpy.run_path({progress.__file__!r})
-        def wait_for_bar():
-            while module["_current_call"].get().line is None:
-                time.sleep(0.05)
-        module["track_progress"]("Waiting")(wait_for_bar)()"""
+        module["track_progress"]("Waiting")(time.sleep)(2)"""
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)])
-    texts = []
-
-    class Client(nbclient.NotebookClient):
-        def process_message(self, message, *arguments):
-            texts.append(message["content"].get("data", {}).get("text/plain", ""))
-            return super().process_message(message, *arguments)
-
     config = Config(KernelManager={"transport": "ipc", "ip": str(tmp_path / "kernel")})
-    Client(notebook, config=config, timeout=120).execute(
+    nbclient.NotebookClient(notebook, config=config, timeout=120).execute(
         env=os.environ | {"JEFFREYS_T_PROGRESSBAR": "1"}
     )
-    assert any("Waiting" in text for text in texts)
-    assert [output.data for output in notebook.cells[0].outputs] == [{"text/plain": ""}]
+    terminal = Terminal("".join(output.text for output in notebook.cells[0].outputs), newline="")
+    assert "Waiting" in terminal.getvalue()
+    assert terminal.render_line() == ""
