@@ -194,3 +194,31 @@ def test_error_carries_remedies_through_pickle():
 def test_saved_fit_has_no_remedies(tmp_path):
     jt.fit("y ~ x", simulate_frame(lambda y: y, 10), family="normal").save(tmp_path / "fit.nc")
     assert jt.load(tmp_path / "fit.nc").propriety.remedies == ()
+
+
+@pytest.mark.parametrize("y", [np.sin(np.arange(20.0)), np.arange(20.0) % 7])
+def test_jeffreys_rule_refusal_leads_with_the_theorem(y):
+    reason = jt.check_propriety("y ~ 1", {"y": y}, prior="jeffreys_rule").reason
+    assert reason.startswith("The Jeffreys-rule prior gives an improper posterior for any data")
+    assert reason.count("Theorem 1 of Vallejos & Steel") == 1
+    truncated = jt.check_propriety("y ~ 1", {"y": y}, prior="jeffreys_rule", nu_min=0.01)
+    assert truncated.verdict == "improper"
+    assert "for any data" not in truncated.reason
+
+
+@pytest.mark.parametrize("formula", ["y ~ x", "y ~ x + (1 | g)", "y ~ x + (1 + x | g)"])
+@pytest.mark.parametrize("seed", range(4))
+def test_point_mass_at_a_limit_gets_no_automatic_nu_min(formula, seed):
+    """At some seeds the result is insensitive to the bound, but the slope is far too small."""
+    rng, g = np.random.default_rng(seed), np.arange(120) % 15
+    x = rng.normal(size=120)
+    y = x + 2 * rng.normal(size=15)[g] + rng.normal(size=120)
+    report = jt.check_propriety(formula, {"g": g, "x": x, "y": y.clip(np.quantile(y, 0.4))})
+    assert report.verdict == "improper"
+    assert "censored" in report.remedies[0].options
+    assert not any(set(remedy.options) == {"nu_min"} for remedy in report.remedies)
+
+
+def test_most_frequent_rating_is_no_point_mass():
+    y = np.repeat([1.0, 2, 3, 4, 5], [2, 5, 8, 10, 15])
+    assert "limit of their range" not in jt.check_propriety("y ~ 1", {"y": y}).reason

@@ -7,6 +7,9 @@ from jeffreys_t.guard.constant_scale.problem import Condition, ConstantScaleProb
 from jeffreys_t.guard.findings import Finding
 from jeffreys_t.guard.messages import format_count, format_nu_min, get_fit_noun
 from jeffreys_t.guard.recession import RecessionCone
+from jeffreys_t.priors import JeffreysRule
+
+_THEOREM = "Theorem 1 of Vallejos & Steel, 2013"
 
 
 def describe_finding(problem: ConstantScaleProblem, finding: Finding) -> str:
@@ -28,7 +31,8 @@ def describe_finding(problem: ConstantScaleProblem, finding: Finding) -> str:
         case Condition.PERFECT_FIT:
             return messages.describe_perfect_fit(observations)
         case Condition.NU_THRESHOLD_VIOLATED:
-            return _describe_threshold_violation(problem)
+            preface = _describe_jeffreys_rule(problem, finding)
+            return preface + _describe_threshold_violation(problem, cites_theorem=not preface)
         case Condition.INFINITE_MASS_AT_SMALL_NU:
             return (
                 f"One {get_fit_noun(observations)} fits all but so few uncensored observations "
@@ -62,7 +66,18 @@ def _describe_too_few_observations(problem: ConstantScaleProblem) -> str:
     )
 
 
-def _describe_threshold_violation(problem: ConstantScaleProblem) -> str:
+def _describe_jeffreys_rule(problem: ConstantScaleProblem, finding: Finding) -> str:
+    """Return the sentence that leads a refusal of the untruncated Jeffreys-rule prior, if any."""
+    is_jeffreys_rule = isinstance(problem.spec.prior, JeffreysRule) and not problem.beta_is_proper
+    if finding.nu_min or not (is_jeffreys_rule and problem.log_sigma_exponent < 0):
+        return ""
+    return (
+        "The Jeffreys-rule prior gives an improper posterior for any data unless ν has a positive "
+        f"lower bound ({_THEOREM}). "
+    )
+
+
+def _describe_threshold_violation(problem: ConstantScaleProblem, cites_theorem: bool) -> str:
     observations, singularity = problem.observations, problem.worst_singularity
     if isinstance(singularity, RecessionCone):
         return messages.describe_recession_cone(observations, singularity)
@@ -78,9 +93,10 @@ def _describe_threshold_violation(problem: ConstantScaleProblem) -> str:
         cause = f"The intercept can fit any one of the {n:,} observations exactly"
     else:
         cause = f"A hyperplane fits {n - violation_count:,} of any {n:,} observations exactly"
+    citation = f" ({_THEOREM})" if cites_theorem else ""
     return (
         f"{cause}, and this prior has so much mass near σ = 0 that the posterior is improper "
-        f"unless ν > {singularity.threshold:.3g} (Theorem 1 of Vallejos & Steel, 2013)."
+        f"unless ν > {singularity.threshold:.3g}{citation}."
     )
 
 
