@@ -49,7 +49,8 @@ _ALLOWED_ATTRIBUTES = """
     abs round clip astype isin between where mask map replace pow values to_numpy
     mean median std var sum min max quantile rank cumsum cat codes
     str lower upper strip len startswith endswith contains
-    dt year quarter month day hour minute dayofweek dayofyear weekday days total_seconds"""
+    dt year quarter month day hour minute days total_seconds
+    day_of_week day_of_year dayofweek dayofyear weekday"""
 _ALLOWED_NODES = (
     *(ast.Expression, ast.Name, ast.Load, ast.Constant, ast.Call, ast.keyword, ast.Attribute),
     *(ast.BinOp, ast.operator, ast.UnaryOp, ast.unaryop, ast.Compare, ast.cmpop),

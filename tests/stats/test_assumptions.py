@@ -251,7 +251,7 @@ def test_correlation_within_levels_is_found_in_any_row_order(formula, unit_count
 @pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
 def test_shuffled_series_is_ordered_by_its_dates(zone):
     data = simulate_panel(1, 200, 0.7).assign(date=pd.date_range("2021", periods=200, tz=zone))
-    fit = jt.fit("y ~ x + I(date.dt.weekday)", data.sample(frac=1, random_state=0), **NORMAL)
+    fit = jt.fit("y ~ x + I(date.dt.day_of_week)", data.sample(frac=1, random_state=0), **NORMAL)
     assert get_remedy(fit, "independence").startswith("Rows that are consecutive in date have")
 
 
