@@ -31,9 +31,10 @@ def test_pymc_computes_the_log_likelihood_of_a_fit(kind):
     assert_log_likelihood_matches(jt.Fit(fit.regression, fit.draws))
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURE_DIRECTORY.glob("*.nc")), ids=lambda path: path.stem)
-def test_pymc_computes_the_log_likelihood_of_a_saved_fit(path):
-    assert_log_likelihood_matches(jt.load(path))
+@pytest.mark.filterwarnings("ignore:This posterior has several modes")  # It concerns pm.sample.
+@pytest.mark.parametrize("name", ["correlated_term", "correlated_term_normal"])
+def test_pymc_computes_the_log_likelihood_of_a_saved_fit(name):
+    assert_log_likelihood_matches(jt.load(FIXTURE_DIRECTORY / f"{name}.nc"))
 
 
 def test_whitened_covariances_give_the_draws_of_sd_and_correlation():
