@@ -55,11 +55,11 @@ class Chain:
     def compute_latent_weights(self) -> FloatArray:
         """Return each row's expected latent weight, divided by its squared relative scale."""
         write_residuals(self.workspace, self.position)
-        inverse_scales, nu, _ = compute_errors(self.workspace, self.position)
+        inverse_scales, nu, _, median = compute_errors(self.workspace, self.position)
         cells = self.conditional.blocks.cells
         factors = inverse_scales[cells] * math.exp(self.log_sigma)
         z = self.workspace.residuals[cells] * factors
-        z /= self.conditional.target.compute_theta_scale(self.position)
+        z = z / self.conditional.target.compute_theta_scale(self.position) + median
         return (nu + 1) / (nu + np.minimum(np.abs(z), 1e100) ** 2) * factors**2
 
     def estimate_log_marginal_density(self) -> float:
