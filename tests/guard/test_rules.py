@@ -61,7 +61,7 @@ def test_model_without_rule_has_unknown_verdict(spec, nu_min, expected_nu_min):
 @pytest.mark.parametrize("sigma", [None, "~ x"])
 @pytest.mark.parametrize("formula", ["y ~ x", "y ~ x + (1 | g)"])
 def test_subclass_of_known_family_has_unknown_verdict(formula, sigma, family_name):
-    x, y = np.random.default_rng(0).normal(size=(2, 40))
+    x, y = np.random.default_rng(8).normal(size=(2, 40))
     design = build_design(formula, {"x": x, "y": y, "g": np.arange(40) % 8}, sigma=sigma)
     family, prior = resolve_family(family_name, "independence", None, 2)
     spec = RegressionSpec(design.observations, family, prior, "auto")
