@@ -1,6 +1,5 @@
 """The default prior on the covariance of a term's group effects."""
 
-from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from jeffreys_t.distributions.improper import ImproperRV
 from jeffreys_t.group_terms import GroupTerm
 from jeffreys_t.utils.typing import FloatArray
 
-_MAX_UNROLLED_SIZE = 6  # A larger Cholesky factorization compiles faster as one LAPACK call.
+_MAX_UNROLLED_SIZE = 3  # A larger Cholesky factorization compiles faster as one LAPACK call.
 
 
 class GroupCovarianceRV(ImproperRV):
@@ -45,20 +44,14 @@ def _sum_log_eigenvalue_pairs(matrix: sm.Matrix) -> Any:
     These sums are the eigenvalues of the second additive compound matrix. Its determinant is
     differentiable where two λ are equal, unlike an eigendecomposition.
     """
-    pairs = list(combinations(range(len(matrix)), 2))
-    compound = [
-        [
-            sm.compute_dot(
-                [matrix[a][c], matrix[b][d], matrix[a][d], matrix[b][c]],
-                [float(b == d), float(a == c), -float(b == c), -float(a == d)],
-            )
-            for c, d in pairs
-        ]
-        for a, b in pairs
-    ]
-    if len(pairs) <= _MAX_UNROLLED_SIZE:
-        return 2 * sm.sum_log_diagonal(sm.factorize_cholesky(compound))
-    return 2 * pt.log(pt.linalg.cholesky(sm.stack_matrix(compound)).diagonal()).sum()
+    if len(matrix) == 1:
+        return 0.0
+    c, d = np.triu_indices(len(matrix), 1)
+    a, b, A = c[:, None], d[:, None], sm.stack_matrix(matrix)
+    compound = A[a, c] * (b == d) + A[b, d] * (a == c) - A[a, d] * (b == c) - A[b, c] * (a == d)
+    if len(c) <= _MAX_UNROLLED_SIZE:
+        return 2 * sm.sum_log_diagonal(sm.factorize_cholesky(sm.split_matrix(compound, len(c))))
+    return 2 * pt.log(pt.linalg.cholesky(compound).diagonal()).sum()
 
 
 class GroupCovariance(pm.Continuous):

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import cho_solve
+from scipy.linalg import cho_solve, norm
 from scipy.linalg.lapack import dpstrf
 from scipy.sparse.linalg import lsqr
 
@@ -63,8 +63,8 @@ class Projection:
     def min_residual_norm(self) -> float:
         """A lower bound on the norm of the residuals of every fit, allowing for rounding error."""
         residuals, has_converged = self._solution
-        error = _ERROR_NORM_FACTOR * np.linalg.norm(self.design.tolerances)
-        return float(max(np.linalg.norm(residuals) - error, 0)) if has_converged else 0.0
+        error = _ERROR_NORM_FACTOR * norm(self.design.tolerances, check_finite=False)
+        return float(max(norm(residuals, check_finite=False) - error, 0)) if has_converged else 0.0
 
     @cached_property
     def _solution(self) -> tuple[FloatArray, bool]:

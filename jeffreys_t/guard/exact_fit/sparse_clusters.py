@@ -108,8 +108,9 @@ def _propose_clusters(projection: Projection, max_width: float) -> Iterator[Inde
     error_bounds = np.zeros(values.shape)
     error_bounds[:, -1] = response_error
     table = Table(values, _WIDTH_FACTOR * (error_bounds + np.median(design.tolerances)))
-    factor, fits = design.factors[0], compute_robust_fits(table)
-    proposals = (propose_clusters(table, fits, len(values) // k) for k in _CONTRASTS_PER_MEMBER)
+    bounded = table.equilibrate_rows()  # A miscoded predictor would determine the robust fits.
+    factor, fits = design.factors[0], compute_robust_fits(bounded)
+    proposals = (propose_clusters(bounded, fits, len(values) // k) for k in _CONTRASTS_PER_MEMBER)
     for indices in chain.from_iterable(proposals):
         beta, distances = fit_rows(table, indices)
         width = _WIDTH_FACTOR * float(np.median(distances[indices]))
