@@ -15,6 +15,7 @@ from jeffreys_t.design.linear_predictor import LinearPredictor, fit_linear_predi
 from jeffreys_t.design.table import Columns
 from jeffreys_t.design.variable import find_levels
 from jeffreys_t.group_terms import GroupTerm
+from jeffreys_t.numerics.indicators import combine_codes
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
@@ -71,7 +72,9 @@ class GroupPredictor:
             dtype=object,
         )
         values = pd.concat([self.level_values, new_values], ignore_index=True)
-        codes = pd.factorize(_combine_codes([pd.factorize(values[name])[0] for name in values]))[0]
+        codes = pd.factorize(
+            combine_codes([pd.factorize(values[name])[0] for name in values], len(values))
+        )[0]
         return self.build_terms(
             self.encoding.build_matrix(columns, index),
             codes[len(self.level_values) :],
@@ -112,18 +115,10 @@ def _find_group_levels(names: Sequence[str], columns: Columns) -> tuple[pd.DataF
     """Return the observed combinations of the columns `names`, and the one of each row."""
     codes = [find_levels(columns[name]).get_indexer(columns[name].astype(object)) for name in names]
     _, first_rows, indices = np.unique(
-        _combine_codes(codes), return_index=True, return_inverse=True
+        combine_codes(codes, len(codes[0])), return_index=True, return_inverse=True
     )
     values = {name: _convert_labels(columns[name].iloc[first_rows]) for name in names}
     return pd.DataFrame(values, dtype=object), indices
-
-
-def _combine_codes(codes: Sequence[IndexArray]) -> IndexArray:
-    """Return a code for each combination of `codes`, in lexicographic order."""
-    combined = codes[0]
-    for column in codes[1:]:  # Renumbered at each step, so that the product cannot overflow.
-        combined = np.unique(combined * (column.max() + 1) + column, return_inverse=True)[1]
-    return combined
 
 
 def _convert_labels(column: pd.Series) -> list[object]:

@@ -3,7 +3,7 @@
 They are read from the values, so a matrix of dummy variables is as fast as its formula.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -75,3 +75,11 @@ def compute_level_means(
     n, totals = len(values), np.bincount(level_indices, weights)
     fractions = weights / totals[level_indices]
     return sparse.csc_array((fractions, level_indices, np.arange(n + 1)), (len(totals), n)) @ values
+
+
+def combine_codes(codes: Iterable[IndexArray], row_count: int) -> IndexArray:
+    """Return the rank of each row's combination of `codes`, among the combinations that occur."""
+    combined = np.zeros(row_count, dtype=np.intp)
+    for column in codes:  # Renumbered at each step, so that the product cannot overflow.
+        combined = np.unique(combined * (np.ptp(column) + 1) + column, return_inverse=True)[1]
+    return combined

@@ -461,8 +461,8 @@ class Fit(FittedModel):
             - `constant_scale`: the ratio of the largest to the smallest error scale along a term or
               the fitted value, beyond what `sigma=` and `weights=` describe.
             - `symmetry`: the quantile skewness, from −1 to 1. `family="skew_t"` does not assume it.
-            - `independence`: the rank correlation of the residuals of adjacent rows, or NaN if the
-              rows are sorted by the response.
+            - `independence`: the rank correlation of consecutive residuals, in the table or within
+              levels; NaN if every such order follows the response or its censoring.
             - `leverage`: the correlation of the residuals with the predictors, among the rows
               whose predictors are typical. Bad leverage points that attract the fit raise it.
         """

@@ -11,7 +11,8 @@ import pandas as pd
 from jeffreys_t.design import Design, LinearPredictor
 from jeffreys_t.design.table import is_scalar
 from jeffreys_t.design.variable import Variable
-from jeffreys_t.stats.nesting import Nesting, combine_codes, find_constant_columns, find_first_rows
+from jeffreys_t.numerics.indicators import combine_codes
+from jeffreys_t.stats.nesting import Nesting, find_constant_columns, find_first_rows
 from jeffreys_t.utils.messages import format_list, suggest_name
 from jeffreys_t.utils.typing import IndexArray
 

@@ -1,24 +1,17 @@
 """Nesting in the data: each level of a nested factor occurs with only one level of its parent."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from jeffreys_t.numerics.indicators import combine_codes
 from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 type LevelCodes = dict[str, IndexArray]  # For each column, the index of its level in each row.
-
-
-def combine_codes(codes: Iterable[IndexArray], row_count: int) -> IndexArray:
-    """Return the rank of each row's combination of `codes`, among the combinations that occur."""
-    combined = np.zeros(row_count, dtype=np.intp)
-    for column in codes:  # Renumbered at each step, so that the product cannot overflow.
-        combined = np.unique(combined * (np.ptp(column) + 1) + column, return_inverse=True)[1]
-    return combined
 
 
 def find_first_rows(codes: IndexArray) -> IndexArray:

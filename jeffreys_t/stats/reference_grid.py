@@ -15,9 +15,10 @@ from scipy import sparse
 from jeffreys_t.design import LinearPredictor
 from jeffreys_t.design.formula import Term
 from jeffreys_t.design.limits import MAX_CELLS
+from jeffreys_t.numerics.indicators import combine_codes
 from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.stats.grid_columns import Axis, GridColumns
-from jeffreys_t.stats.nesting import LevelCodes, Nesting, combine_codes, find_first_rows
+from jeffreys_t.stats.nesting import LevelCodes, Nesting, find_first_rows
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 

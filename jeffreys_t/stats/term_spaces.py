@@ -11,7 +11,8 @@ from jeffreys_t.design import LinearPredictor
 from jeffreys_t.design.blocks import compute_row_products, needs_boolean_factors
 from jeffreys_t.design.formula import Atom, Term
 from jeffreys_t.design.variable import fit_variable
-from jeffreys_t.stats.nesting import combine_codes, find_constant_columns
+from jeffreys_t.numerics.indicators import combine_codes
+from jeffreys_t.stats.nesting import find_constant_columns
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 

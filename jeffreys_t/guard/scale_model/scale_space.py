@@ -10,6 +10,7 @@ from jeffreys_t.numerics.indicators import MIN_LARGE_FACTOR_COLUMNS, find_factor
 from jeffreys_t.numerics.least_squares import invert_upper, multiply_in_blocks, update_r_factor
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
+_PROBE_SEED = 0x9E3779B97F4A7C15  # Not a seed from which a user would simulate a column.
 _SPAN_TOLERANCE = 1e-6
 _MIN_SINGULAR_VALUE = 1e-7  # Of a block of `basis`, whose entries are of order 1.
 
@@ -89,7 +90,7 @@ class ScaleSpace:
     @cached_property
     def _random_residuals(self) -> FloatArray:
         """A random vector that is orthogonal to every direction, and almost surely to no other."""
-        residuals = np.random.default_rng(0).standard_normal(self.n)
+        residuals = np.random.default_rng(_PROBE_SEED).standard_normal(self.n)
         return residuals - self.basis @ (residuals @ self.basis) / self.n
 
     def _is_spanned(self, codes: IndexArray) -> bool:

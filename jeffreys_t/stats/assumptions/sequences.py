@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jeffreys_t.fitted_model import FittedModel
+from jeffreys_t.observations import LEFT, RIGHT
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 _MAX_FACTOR_COUNT, _MAX_TIME_COUNT = 3, 2  # The latter is for each factor.
@@ -13,6 +14,7 @@ _MAX_TIED_FRACTION = 0.1  # Of the times within levels.
 _GRID_TOLERANCE = 0.1  # Relative to the smallest step.
 # The fraction of the changes between adjacent rows that have the same sign in a sorted column.
 _MIN_SORTED_FRACTION = 0.85
+_MIN_LIMIT_FRACTION = 0.25
 _MIN_CELL_PAIR_FRACTION = 0.25  # Cells with fewer of the pairs may be sorted by chance.
 
 
@@ -101,6 +103,11 @@ def _follows_response(
     was not sorted itself.
     """
     y, sides = fit.observations.y, fit.observations.censored
+    if sides is None:  # A point mass at a limit is censoring that the model was not told of.
+        limits = [(side, y == limit) for side, limit in ((LEFT, y.min()), (RIGHT, y.max()))]
+        sides = np.sum(
+            [side * mask * (mask.mean() > _MIN_LIMIT_FRACTION) for side, mask in limits], 0
+        )
     first, second = sequence.order[:-1][sequence.is_pair], sequence.order[1:][sequence.is_pair]
     min_pair_count = _MIN_CELL_PAIR_FRACTION * len(first)
     for keys in [], [factor.level_indices for factor in factors], columns.values():
@@ -109,10 +116,9 @@ def _follows_response(
             first, second = first[is_same_cell], second[is_same_cell]
         if len(first) < min_pair_count:
             break
-        if sides is not None:
-            changes = sides[second] - sides[first]
-            if _is_sorted(changes[changes != 0]):
-                return True
+        changes = sides[second] - sides[first]
+        if _is_sorted(changes[changes != 0]):
+            return True
         is_changed = y[first] != y[second]
         before, after = first[is_changed], second[is_changed]
         if _is_sorted(y[after] - y[before]):

@@ -277,3 +277,9 @@ def test_largest_of_many_scale_levels_is_checked():
     frame.loc[frame.g == 104, "y"] = 1.5
     report = jt.check_propriety("y ~ 1 + (1 | g)", frame, sigma="~ C(g)", family="normal")
     assert (report.verdict, report.exact_positions) == ("improper", tuple(range(416, 424)))
+
+
+def test_scale_predictor_from_a_common_seed_is_not_taken_for_a_factor():
+    rng = np.random.default_rng(0)
+    frame = {"x": rng.standard_normal(60), "g": np.arange(60) % 10, "y": rng.standard_normal(60)}
+    assert jt.check_propriety("y ~ x + (1 | g)", frame, sigma="~ x").verdict != "improper"
