@@ -15,6 +15,8 @@ from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _MAX_LISTED_DEPENDENCIES = 5
 
+UNDECIDED_AT_SMALL_NU = "It is undecided whether the posterior has finite mass near ν = 0."
+
 
 def format_count(count: int, noun: str) -> str:
     """Format `count` with `noun`, in the plural unless `count` is 1."""

@@ -49,6 +49,12 @@ class ProprietyRule[Problem: ProprietyProblem]:
     ) -> ProprietyReport:
         """Format `finding`, with its remedies if the posterior is improper."""
         reason = self.describe_finding(problem, finding)
+        if (
+            finding.verdict == "not refuted"
+            and not finding.nu_min
+            and problem.has_unbounded_mode_shift
+        ):
+            reason = messages.UNDECIDED_AT_SMALL_NU
         if finding.violates_nu_threshold:
             reason += f" {messages.describe_nu_support(problem, finding)}"
         report = ProprietyReport(

@@ -136,8 +136,8 @@ def _assess_graph(graph: ModelGraph) -> ProprietyReport:
     observations = build_observations(
         likelihood, mean, scale_factors, W if W.size else None, scales.labels
     )
-    # The guard's conditions for the symmetric family also decide a skewed one.
-    spec = RegressionSpec(observations, build_family("t", prior), prior, nu_min)
+    family = build_family("skew_t" if skew_rvs else "t", prior)
+    spec = RegressionSpec(observations, family, prior, nu_min)
     tau_tails = _list_tau_tails(mean.groups, tails)
     return assess_regression(ExtractedRegression(spec, mean.priors, scale_tails, tau_tails))
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jeffreys_t.draws import Draws
+from jeffreys_t.families import Family
 from jeffreys_t.utils.typing import FloatArray
 
 type Expression = LinearForm | Operation
@@ -26,6 +27,19 @@ class Parameter:
     def get_draws(self, draws: Draws) -> FloatArray:
         """Return the draws of this scalar, with the chains concatenated."""
         return np.moveaxis(draws.pooled[self.name], 0, -1)[self.indices]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MedianIntercept(Parameter):
+    """The median at weight 1, in a saved fit whose intercept is the mode. `name` is "skew"."""
+
+    intercept_index: int
+    family: Family
+
+    def get_draws(self, draws: Draws) -> FloatArray:
+        pooled = draws.pooled
+        mode_shift = pooled["sigma"] * self.family.compute_mode(pooled)
+        return pooled["beta"][:, self.intercept_index] - mode_shift
 
 
 @dataclass(frozen=True)

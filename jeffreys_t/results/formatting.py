@@ -116,8 +116,9 @@ def _format_legend(fit: FittedModel) -> str:
         scale + "; a small nu means heavy tails" * fit.nu_is_unknown,
     ]
     if not family.is_symmetric:
+        location = "mode" if family.has_mode_coefficients else "median"
         sentences.append(
-            "The coefficients give the mode; a positive skew means a longer right tail"
+            f"The coefficients give the {location}; a positive skew means a longer right tail"
         )
     if "group_sd" in names:
         labels = "sd and cor" if "group_cor" in names else "sd"

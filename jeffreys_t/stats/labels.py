@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from jeffreys_t.design.coordinates import list_coordinates
+from jeffreys_t.design.formula import INTERCEPT
 from jeffreys_t.fitted_model import PARAMETER_DIMS
-from jeffreys_t.posterior_distribution.expression import Parameter
+from jeffreys_t.posterior_distribution.expression import MedianIntercept, Parameter
 from jeffreys_t.regression_spec import RegressionSpec
 
 # These never denote a term, even in a fit that lacks the parameter.
@@ -39,6 +40,11 @@ class ParameterLabels:
                 prefix = "log_sigma_" if name == "log_sigma" else ""
                 for k, label in enumerate(coordinates[PARAMETER_DIMS[name]]):
                     auxiliary[prefix + label] = Parameter(name, (k,))
+            is_mode_skew = name == "skew" and spec.family.has_mode_coefficients
+            if is_mode_skew and "sigma" in auxiliary and INTERCEPT in terms:
+                auxiliary[f"median_{INTERCEPT}"] = MedianIntercept(
+                    name, intercept_index=terms.index(INTERCEPT), family=spec.family
+                )
         return cls(cls.from_names(terms, ()).coefficients, auxiliary)
 
     @property

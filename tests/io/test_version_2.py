@@ -1,7 +1,6 @@
 """Files of format version 2 load completely, with the results of the release that wrote them."""
 
 import json
-from copy import deepcopy
 
 import h5py
 import numpy as np
@@ -21,15 +20,7 @@ def load_fixture(name):
 
 
 def assert_expected_results(fit, name):
-    expected = deepcopy(EXPECTED[name])
-    summary = expected["tables"]["summary"]
-    if "median_Intercept" in summary["index"]:  # A derived row, which `predict` still gives.
-        index = summary["index"].index("median_Intercept")
-        del summary["index"][index]
-        row = {"x": [0.0], "flag": [False]}
-        actual = fit.predict(row, "line", weights=[1.0], group_effects="none").iloc[0]
-        assert actual.tolist() == pytest.approx(summary["data"].pop(index)[:3])
-    assert_same_results(fit, compute_results(fit), expected)
+    assert_same_results(fit, compute_results(fit), EXPECTED[name])
 
 
 @pytest.mark.parametrize("name", EXPECTED)

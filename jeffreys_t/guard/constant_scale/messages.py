@@ -44,7 +44,7 @@ def describe_finding(problem: ConstantScaleProblem, finding: Finding) -> str:
                 "on the moments of the prior on σ."
             )
         case Condition.UNDECIDED_AT_SMALL_NU:
-            return "It is undecided whether the posterior has finite mass near ν = 0."
+            return messages.UNDECIDED_AT_SMALL_NU
         case Condition.RECESSION_SEARCH_INCOMPLETE:
             return f"{_describe_threshold(problem)} A search found no higher threshold on ν."
         case Condition.HYPERPLANE_SEARCH_INCOMPLETE:
