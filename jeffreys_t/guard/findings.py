@@ -60,8 +60,8 @@ class Finding:
         Whether `nu_min="auto"` selected `nu_min`.
     is_suggested_nu_min_too_high
         Whether `nu_min="auto"` set no bound because ν* is `MAX_AUTOMATIC_THRESHOLD` or more.
-    has_point_mass_at_limit
-        Whether `nu_min="auto"` set no bound because the ties are such a point mass.
+    has_point_mass
+        Whether `nu_min="auto"` set no bound because a third of the rows have one response.
     nu_min_effect
         The sensitivity for which an automatic bound was rejected.
     """
@@ -75,7 +75,7 @@ class Finding:
     exact_fit_indices: IndexArray = field(default_factory=lambda: np.empty(0, np.intp))
     is_nu_min_automatic: bool = False
     is_suggested_nu_min_too_high: bool = False
-    has_point_mass_at_limit: bool = False
+    has_point_mass: bool = False
     nu_min_effect: NuMinEffect | None = None
     shrinking_indices: IndexArray | None = None
     violation_count: float | None = None

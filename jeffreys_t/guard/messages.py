@@ -68,10 +68,10 @@ def describe_nu_support(problem: ProprietyProblem, finding: Finding) -> str:
             f"An automatic lower bound on ν would be {format_nu_min(finding.suggested_nu_min)}, "
             "so high that the bound would determine the result."
         )
-    if finding.has_point_mass_at_limit:
+    if finding.has_point_mass:
         return (
-            "A lower bound on ν would make it proper, but with so many responses at the limit of "
-            "their range, t errors would shrink every slope towards 0."
+            "A lower bound on ν would make it proper, but with so many equal responses, t errors "
+            "would shrink every slope towards 0."
         )
     nu_lower = problem.truncate_nu_prior(finding.nu_min).lower
     if finding.nu_min == nu_lower > 0:

@@ -11,7 +11,7 @@ from jeffreys_t.guard.exact_fit.bounds import THRESHOLD_TOLERANCE
 from jeffreys_t.guard.findings import MAX_AUTOMATIC_THRESHOLD, Finding
 from jeffreys_t.guard.rank import RankDecomposition, decompose_rank, sort_rows
 from jeffreys_t.guard.recession import RecessionCone, find_worst_recession_cone
-from jeffreys_t.guard.tie_patterns import has_point_mass_at_limit
+from jeffreys_t.guard.tie_patterns import has_point_mass
 from jeffreys_t.numerics.indicators import find_constant_combination
 from jeffreys_t.observations import Observations
 from jeffreys_t.priors import ContinuousPrior, JeffreysRule
@@ -41,10 +41,10 @@ class ProprietyProblem(ABC):
             return finding
         if finding.nu_threshold >= MAX_AUTOMATIC_THRESHOLD:
             return replace(finding, is_suggested_nu_min_too_high=True)
-        if finding.violates_nu_threshold and has_point_mass_at_limit(
+        if finding.violates_nu_threshold and has_point_mass(
             self.observations, finding.exact_fit_indices
         ):
-            return replace(finding, has_point_mass_at_limit=True)
+            return replace(finding, has_point_mass=True)
         return replace(self.evaluate_conditions(finding.suggested_nu_min), is_nu_min_automatic=True)
 
     def _needs_automatic_nu_min(self, finding: Finding) -> bool:

@@ -38,7 +38,7 @@ def suggest_for_nu_threshold(problem: ProprietyProblem, finding: Finding) -> lis
     scope = np.arange(observations.n) if scope is None else scope
     ties_dominate = tied_count > 0 and (
         finding.nu_min_effect is not None
-        or finding.has_point_mass_at_limit
+        or finding.has_point_mass
         or tied_count - observations.p >= _DOMINANT_TIES_THRESHOLD * (len(scope) - tied_count)
     )
     # Such a prior is improper without any ties, so a few of them are not the cause.

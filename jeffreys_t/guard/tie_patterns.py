@@ -11,7 +11,7 @@ from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _MIN_FRACTION_AT_LIMIT = 0.2
 _MIN_FRACTION_AT_SECOND_LIMIT = 0.05
-# A point mass: its ties beyond p for each other row, and its count over that of any other response.
+# A point mass: its ties for each other row, and its count over that of any other response.
 _MIN_POINT_MASS_EXCESS, _MIN_POINT_MASS_RATIO = 0.5, 3
 _MAX_GRID_SAMPLE_SIZE = 2000
 # Relative to the median difference: smaller ones are rounding error, and larger ones outliers.
@@ -45,21 +45,21 @@ def find_limits(observations: Observations, tied_indices: IndexArray) -> dict[in
     return limits if has_primary_limit else {}
 
 
-def has_point_mass_at_limit(observations: Observations, tied_indices: IndexArray) -> bool:
-    """Return whether `tied_indices` are mostly an extreme response that a third of the rows have.
+def has_point_mass(observations: Observations, tied_indices: IndexArray) -> bool:
+    """Return whether `tied_indices` are mostly one response, which a third of the rows have.
 
     The most frequent of a few categories, as on a rating scale, does not count.
     """
     values, counts = np.unique(observations.y[observations.is_point], return_counts=True)
     if len(values) < 3 or not len(tied_indices):
         return False
-    tied_value = find_majority_response(observations, tied_indices)
-    if tied_value not in (values[0], values[-1]):
-        return False
-    count = counts[values == tied_value].item()
+    is_tied = values == find_majority_response(observations, tied_indices)
+    count, other_counts = counts[is_tied].sum(), counts * ~is_tied
+    if is_tied[0] or is_tied[-1]:  # The other limit may have a point mass too.
+        other_counts = other_counts[1:-1]
     return bool(
-        count - observations.p >= _MIN_POINT_MASS_EXCESS * (observations.n - count)
-        and count >= _MIN_POINT_MASS_RATIO * counts[1:-1].max()
+        count - 1 >= _MIN_POINT_MASS_EXCESS * (observations.n - count)
+        and count >= _MIN_POINT_MASS_RATIO * other_counts.max()
     )
 
 

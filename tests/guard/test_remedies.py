@@ -219,6 +219,15 @@ def test_point_mass_at_a_limit_gets_no_automatic_nu_min(formula, seed):
     assert not any(set(remedy.options) == {"nu_min"} for remedy in report.remedies)
 
 
+@pytest.mark.parametrize("formula", ["y ~ x", "y ~ x + C(g)", "y ~ x + (1 | g)"])
+def test_point_mass_is_refused_with_a_miscoded_response_beyond_it(formula):
+    rng, g = np.random.default_rng(7), np.arange(120) % 15
+    x = rng.normal(size=120)
+    y = x + 2 * rng.normal(size=15)[g] + rng.normal(size=120)
+    y = np.append(-99, y.clip(np.quantile(y, 0.4))[1:])
+    assert "so many equal responses" in jt.check_propriety(formula, {"g": g, "x": x, "y": y}).reason
+
+
 def test_most_frequent_rating_is_no_point_mass():
     y = np.repeat([1.0, 2, 3, 4, 5], [2, 5, 8, 10, 15])
-    assert "limit of their range" not in jt.check_propriety("y ~ 1", {"y": y}).reason
+    assert "so many equal responses" not in jt.check_propriety("y ~ 1", {"y": y}).reason

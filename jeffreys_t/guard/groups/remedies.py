@@ -12,7 +12,7 @@ from jeffreys_t.guard.groups.messages import count_level_sizes, format_terms
 from jeffreys_t.guard.groups.problem import Condition, GroupProblem, Singularity
 from jeffreys_t.guard.remedy_options import Suggestion
 from jeffreys_t.guard.scale_model.problem import ScaleCondition
-from jeffreys_t.guard.tie_patterns import find_limits, has_point_mass_at_limit, infer_resolution
+from jeffreys_t.guard.tie_patterns import find_limits, has_point_mass, infer_resolution
 
 _PROPER_TAU_PRIOR = "Give τ a proper prior, such as pm.HalfNormal or pm.HalfCauchy."
 # In steps: the mean absolute residual times the tied fraction. Rounded normal errors give 0.3.
@@ -42,7 +42,7 @@ def suggest_remedies(problem: GroupProblem, finding: Finding) -> list[Suggestion
 def _suggest_for_nu_threshold(problem: GroupProblem, finding: Finding) -> list[Suggestion]:
     """Rank the remedies for a threshold on ν. The shared ones test the ties against X alone."""
     observations, singularity = problem.observations, problem.worst_singularity
-    involves_effects = singularity.columns and not has_point_mass_at_limit(
+    involves_effects = singularity.columns and not has_point_mass(
         observations, singularity.fit.indices
     )
     if finding.condition is not Condition.NU_THRESHOLD_VIOLATED or not involves_effects:

@@ -29,13 +29,16 @@ _MAX_INITIAL_SKEW = 0.9
 _MIN_DIFFERENCES_PER_COLUMN, _RANK_TOLERANCE = 5, 1e-6
 
 
-def iter_within_level_points(target: GroupTarget) -> Iterator[GroupPoint]:
+def iter_within_level_points(
+    target: GroupTarget, weights: FloatArray | float = 1.0
+) -> Iterator[GroupPoint]:
     """Yield a fit within levels, with each plausible standard deviation of its effects.
 
     An outlying level gives two modes: its effect is large, or all of its rows are outliers.
+    The fit starts from the rows' `weights`.
     """
     layout = target.layout
-    vector, values = _fit_within_levels(target)
+    vector, values = _fit_within_levels(target, weights)
     candidates = {
         term.factor_start + a * (term.column_count + 1): _list_spreads(effects, vector[LOG_RHO])
         for term in layout.terms
@@ -157,14 +160,16 @@ def _build_point(target: GroupTarget, values: FloatArray, vector: FloatArray) ->
     return GroupPoint(target, result, values)
 
 
-def _fit_within_levels(target: GroupTarget) -> tuple[FloatArray, FloatArray]:
+def _fit_within_levels(
+    target: GroupTarget, weights: FloatArray | float
+) -> tuple[FloatArray, FloatArray]:
     """Return a vector and its hyperparameters. A σ from the total spread fails when τ ≫ σ."""
     layout, y = target.layout, target.response
     values = np.where(layout.constraints == DIAGONAL, _WIDE_LOG_FACTOR, 0.0)
     values[layout.hyperparameter_indices == NU_EXCESS] = np.log(_INITIAL_NU)
     deviations = y - np.median(y)
     scale = _estimate_scale(deviations)
-    w = _compute_cauchy_weights(deviations, _EXTREME_RESPONSE * scale)
+    w = weights * _compute_cauchy_weights(deviations, _EXTREME_RESPONSE * scale)
     leverage_weights = np.min([t.compute_leverage_weights() for t in target.observations.groups], 0)
     values[LOG_RHO] = np.log(scale)
     vector = layout.constrain_hyperparameters(values)

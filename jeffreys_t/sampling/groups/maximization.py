@@ -45,7 +45,7 @@ def maximize_from(point: GroupPoint, min_objective_value: float) -> Maximum | No
     is_exact, objective_value = target.has_exact_transport, -np.inf
     for remaining_count in range(1 if is_exact else _MAX_ROUNDS, 0, -1):
         vector, _ = find_level_modes(target, vector)
-        transport = build_transport_map(target, _reweight_rows(target, vector), vector)
+        transport = build_transport_map(target, reweight_rows(target, vector), vector)
         previous, previous_value = values, objective_value
         values, covariance, objective_value = _optimize_hyperparameters(
             target, transport, values, is_exact
@@ -57,7 +57,7 @@ def maximize_from(point: GroupPoint, min_objective_value: float) -> Maximum | No
         if (np.abs(values - previous) < np.sqrt(covariance.diagonal()).clip(min=0.03)).all():
             break
     vector, folded_levels = find_level_modes(target, vector)
-    rows = _reweight_rows(target, vector)
+    rows = reweight_rows(target, vector)
     target = target.fold_levels(folded_levels) if folded_levels else target
     transformed = TransformedGroupPosterior(
         target, build_transport_map(target, rows, vector), build_affine_map(values, covariance)
@@ -72,7 +72,7 @@ def compute_mean_vector(
     return target.record_evaluations(transport, position[None]).vectors[0]
 
 
-def _reweight_rows(target: GroupTarget, vector: FloatArray) -> RowApproximation:
+def reweight_rows(target: GroupTarget, vector: FloatArray) -> RowApproximation:
     """Return the approximation with the latent weights at `vector` as curvatures."""
     observations, shape = target.observations, target.compute_shape(vector)
     records = target.record_evaluations(target.density, vector[None], has_rows=True)

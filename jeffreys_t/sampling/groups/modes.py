@@ -22,7 +22,7 @@ from jeffreys_t.sampling.groups.initialization import (
     iter_within_level_points,
     remove_slopes,
 )
-from jeffreys_t.sampling.groups.maximization import GroupPoint, maximize_from
+from jeffreys_t.sampling.groups.maximization import GroupPoint, maximize_from, reweight_rows
 from jeffreys_t.sampling.groups.target import GroupTarget
 from jeffreys_t.sampling.groups.transformed import TransformedGroupPosterior
 from jeffreys_t.sampling.modes.search import OVERFLOW_MESSAGE
@@ -144,21 +144,31 @@ def find_group_modes(spec: RegressionSpec) -> list[GroupMode]:
         if len(modes) > 1:
             modes.sort(key=lambda mode: -mode.log_mass_bounds[0])
 
+    def search_dense_model(reference: GroupMode, has_effects: bool) -> None:
+        row_effects = reference.row_effects * has_effects
+        for proposal in iter_dense_proposals(spec, row_effects):
+            if not any(mode.explains(proposal, row_effects) for mode in modes):
+                add_mode(convert_proposal(proposal, reference.point, has_effects))
+
     for point in iter_within_level_points(GroupTarget.from_spec(spec)):
         add_mode(point)
     if not modes:
         raise ValueError(OVERFLOW_MESSAGE)
+    first = modes[0]
     if spec.family.has_heavy_tails or spec.observations.scale_design is not None:
-        for has_effects in (False, True):
-            reference, row_effects = modes[0].point, modes[0].row_effects * has_effects
-            for proposal in iter_dense_proposals(spec, row_effects):
-                if not any(mode.explains(proposal, row_effects) for mode in modes):
-                    add_mode(convert_proposal(proposal, reference, has_effects))
+        search_dense_model(first, has_effects=True)
+        search_dense_model(first, has_effects=False)
     if spec.family.has_heavy_tails:
         reference = remove_slopes(modes[0].point)  # Their errors do not cancel in differences.
         for proposal in iter_difference_proposals(reference):
             if not any(mode.has_coefficients_of(proposal, mode.sigma) for mode in modes):
                 add_mode(convert_proposal(proposal, reference, has_effects=True))
+    if (best := modes[0]) is not first and not best.is_near(first):
+        # Other coefficients give other effects, among which a level may now be outlying.
+        weights = reweight_rows(best.target, best.point.vector).w
+        for point in iter_within_level_points(best.target.fold_levels(()), weights):
+            add_mode(point)
+        search_dense_model(modes[0], has_effects=True)
     return _select_distinct_modes(modes)
 
 

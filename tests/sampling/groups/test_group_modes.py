@@ -92,3 +92,13 @@ def test_fill_value_leaves_the_prior_of_a_random_slope_unchanged():
     assert_quantiles_match(actual, [0.5], [np.median(expected)], 0.035)
     with pytest.raises(ValueError, match="'x' has the value 1e\\+09 in row 3"):
         jt.fit("y ~ x + (1 + x | g)", filled.replace(99999, 1e9), family="normal")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_outlying_level_is_found_beside_a_leverage_point(seed):
+    data = simulate_levels(25, 12, seed)
+    data["y"] += 6 * data.x + 40 * (data.g == 3)
+    data.loc[100, "x"] = -999
+    medians = jt.fit("y ~ x + (1 | g)", data, random_seed=0).summary()["median"]
+    assert medians["x"] == pytest.approx(6, abs=0.3)
+    assert medians["sd(Intercept | g)"] == pytest.approx(8, abs=1)
