@@ -16,7 +16,6 @@ from pytensor.link.numba.dispatch.random import numba_core_rv_funcify
 from pytensor.tensor.random.op import RandomVariable
 
 from jeffreys_t.distributions.ops import PortableOp
-from jeffreys_t.distributions.outlining import request_outlining
 from jeffreys_t.utils.typing import FloatArray
 
 
@@ -75,7 +74,7 @@ class Whitening(Transform):
 
     def backward(self, value: Any, *inputs: Any) -> Any:
         start, cholesky_factor = inputs[2:4]
-        return request_outlining(start) + pt.matvec(cholesky_factor, value)
+        return start + pt.matvec(cholesky_factor, value)
 
     def log_jac_det(self, value: Any, *inputs: Any) -> Any:
         diagonal = pt.diagonal(inputs[3], axis1=-2, axis2=-1)

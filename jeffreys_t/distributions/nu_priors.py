@@ -20,7 +20,6 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
 from jeffreys_t import priors
-from jeffreys_t.distributions.nu_density import build_log_density
 from jeffreys_t.distributions.nu_quantile import NuQuantile
 from jeffreys_t.distributions.ops import set_title
 from jeffreys_t.prior_normalization import check_integrable, integrate_log_density, is_normalizable
@@ -108,9 +107,11 @@ class NuPriorRV(SymbolicRandomVariable):
 def _compute_logp(
     op: NuPriorRV, nus: Any, rng: Any, size: Any, lower: Any, *values: Any, **_: Any
 ) -> Any:
-    fields = [float(x.data) if isinstance(x, Constant) and not x.data.ndim else x for x in values]
-    log_density = build_log_density(op.with_fields(fields), nus[0].astype("float64"), lower)
-    logp = log_density - pt.where(op.has_finite_mass(lower), op.compute_log_mass(lower, values), 0)
+    prior, nu = op.with_fields(values), nus[0].astype("float64")
+    in_support = (nu >= lower) & (nu > prior.lower) & (nu < np.inf)
+    log_density = prior.log_density(pt.where(in_support, nu - prior.lower, 1), pt)
+    log_mass = pt.where(op.has_finite_mass(lower), op.compute_log_mass(lower, values), 0)
+    logp = pt.where(in_support, log_density - log_mass, -np.inf)
     return maybe_resize(op.check_domain(logp, lower, values), size)
 
 

@@ -92,7 +92,11 @@ def _build_python_fallback(op: QuantileOp, node: Any, **_: Any) -> Any:
 
 @node_rewriter([PortableOp])
 def _register_jax_dispatch(fgraph: Any, node: Apply) -> None:
-    """Register the Ops when a graph is compiled for JAX, which is optional and slow to import."""
+    """Register the JAX implementations when a graph with a `PortableOp` is compiled for JAX.
+
+    This hook replaces no node. Registration on import would load JAX, which is optional, and
+    would switch it to float64 for the whole process.
+    """
     import jax
     from pytensor.link.jax.dispatch import jax_funcify
 

@@ -11,7 +11,6 @@ from pymc.distributions.shape_utils import maybe_resize
 from pymc.logprob.abstract import _logprob
 from pytensor.tensor import TensorVariable
 
-from jeffreys_t.distributions.likelihood_op import build_pointwise_likelihood
 from jeffreys_t.distributions.ops import QuantileOp
 from jeffreys_t.distributions.student_t import (
     compute_log_likelihood,
@@ -127,9 +126,7 @@ class SkewStudentT(pm.Continuous):
         return pt.full(size, mu)
 
     def logp(value: Any, nu: Any, mu: Any, sigma: Any, skew: Any) -> Any:
-        logp = build_pointwise_likelihood(
-            compute_skew_log_likelihood, value, pt.minimum(nu, NORMAL_NU), mu, sigma, skew
-        )
+        logp = compute_skew_log_likelihood(value, pt.minimum(nu, NORMAL_NU), mu, sigma, skew)
         return _check_domain(logp, nu, sigma, skew)
 
     def logcdf(value: Any, nu: Any, mu: Any, sigma: Any, skew: Any) -> Any:
@@ -156,11 +153,7 @@ class IntervalSkewStudentTRV(SkewStudentTRV):
 def _compute_interval_logp(
     op: IntervalSkewStudentTRV, values: Any, rng: Any, size: Any, *parameters: Any, **_: Any
 ) -> Any:
-    nu, mu, sigma, skew, *bounds = parameters
-    logp = build_pointwise_likelihood(
-        compute_skew_log_likelihood, values[0], nu, mu, sigma, skew, bounds
-    )
-    return maybe_resize(logp, size)
+    return maybe_resize(compute_skew_log_likelihood(values[0], *parameters), size)
 
 
 class IntervalSkewStudentT(pm.Continuous):

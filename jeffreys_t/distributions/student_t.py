@@ -15,7 +15,6 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.utils import normalize_size_param
 
-from jeffreys_t.distributions.likelihood_op import build_pointwise_likelihood
 from jeffreys_t.distributions.ops import set_title
 from jeffreys_t.distributions.student_t_ops import LogIntervalProbability, LogNormalizingConstant
 from jeffreys_t.numerics.student_t import NORMAL_NU
@@ -93,10 +92,7 @@ class StudentTRV(SymbolicRandomVariable):
 def _compute_logp(
     op: StudentTRV, values: Any, rng: Any, size: Any, *parameters: Any, **_: Any
 ) -> Any:
-    nu, mu, sigma, *bounds = parameters
-    return build_pointwise_likelihood(
-        compute_log_likelihood, values[0], nu, mu, sigma, bounds=bounds
-    )
+    return compute_log_likelihood(values[0], *parameters)
 
 
 @_support_point.register(StudentTRV)
