@@ -15,8 +15,9 @@ import numpy as np
 
 from jeffreys_t.numerics.divergences import compute_divergence, compute_divergence_from_normal
 from jeffreys_t.numerics.fisher_information import (
-    compute_known_scale_log_information,
-    compute_log_information,
+    compute_jeffreys_log_density,
+    compute_log_known_scale_term,
+    compute_log_trigamma_term,
 )
 from jeffreys_t.utils.prior_validation import validate_atoms, validate_density
 from jeffreys_t.utils.typing import FloatArray
@@ -115,11 +116,6 @@ class DiscretePrior(Prior):
         return values[mask], probabilities[mask] / probabilities[mask].sum()
 
 
-def compute_jeffreys_log_density(nu: Any, p: Any, xp: Any = np) -> Any:
-    """Return the unnormalized Jeffreys-rule log π(ν) for `p` columns; 0 gives independence."""
-    return 0.5 * (compute_log_information(nu, xp) - xp.log1p(3 / nu) - p * xp.log1p(2 / (nu + 1)))
-
-
 @dataclass(frozen=True)
 class Independence(ContinuousPrior):
     """The independence Jeffreys prior of Fonseca, Ferreira & Migon (2008): the default."""
@@ -160,7 +156,7 @@ class ReferenceNuFirst(ContinuousPrior):
     power_at_lower = -1.0
 
     def log_density(self, gap: Any, xp: Any = np) -> Any:
-        return 0.5 * compute_log_information(gap, xp)
+        return 0.5 * compute_log_trigamma_term(gap, xp)
 
 
 @dataclass(frozen=True)
@@ -172,7 +168,7 @@ class ReferenceSigmaFirst(ContinuousPrior):
     power_at_lower = -1.0
 
     def log_density(self, gap: Any, xp: Any = np) -> Any:
-        return 0.5 * compute_known_scale_log_information(gap, xp)
+        return 0.5 * compute_log_known_scale_term(gap, xp)
 
 
 @dataclass(frozen=True)

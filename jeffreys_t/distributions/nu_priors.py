@@ -1,4 +1,8 @@
-"""The priors on ν as PyMC distributions, derived from the specifications in `jeffreys_t.priors`."""
+"""The priors on ν as PyMC distributions, derived from the specifications in `jeffreys_t.priors`.
+
+A log density is the specification's formula applied to a tensor. That of the Jeffreys priors is
+`compute_jeffreys_log_density` in `numerics/fisher_information.py`.
+"""
 
 from collections.abc import Sequence
 from copy import copy
@@ -260,8 +264,8 @@ class IndependenceJeffreys(_ContinuousNuPrior):
     r"""The independence Jeffreys prior on the degrees of freedom ν of a Student-t regression.
 
     π(ν) ∝ √(νB(ν)/(ν+3)) on ν > `lower`, where B(ν) = ψ'(ν/2) − ψ'((ν+1)/2) − 2(ν+3)/(ν(ν+1)²)
-    (Fonseca, Ferreira & Migon 2008). It assumes flat priors on β and log σ. Its tail decays
-    like ν⁻², so it has no mean.
+    and ψ' is the trigamma function (Fonseca, Ferreira & Migon 2008). It assumes flat priors on β
+    and log σ. Its tail decays like ν⁻², so it has no mean.
 
     Parameters
     ----------

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jeffreys_t.numerics.fisher_information import compute_log_information
+from jeffreys_t.numerics.fisher_information import compute_log_trigamma_term
 from jeffreys_t.numerics.student_t import (
     NORMAL_NU,
     compute_log_constant,
@@ -27,9 +27,8 @@ def compute_divergence_from_normal(nu_excess: Any, xp: Any = np) -> tuple[Any, A
     )
     closed_form = closed_form + 0.5 * xp.log1p(2 / nu_excess)
     series = sum(c * (1 / nu) ** (k + 2) for k, c in enumerate(_SERIES))
-    derivative = (nu + 1) * xp.exp(compute_log_information(nu, xp)) / 4 - 3 / nu / (
-        nu + 1
-    ) / nu_excess
+    trigamma_term = xp.exp(compute_log_trigamma_term(nu, xp))
+    derivative = (nu + 1) * trigamma_term / 4 - 3 / nu / (nu + 1) / nu_excess
     return xp.where(nu < _MIN_SERIES_NU, closed_form, series), derivative
 
 

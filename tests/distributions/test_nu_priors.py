@@ -10,10 +10,12 @@ import pytest
 from pymc.logprob.utils import ParameterValueError
 from pymc.testing import assert_support_point_is_expected
 from pytensor.compile import Mode
+from pytensor.graph.traversal import applys_between
 from scipy import integrate, stats
 
 from jeffreys_t import priors
 from jeffreys_t.distributions.nu_priors import IndependenceJeffreys, JeffreysRule, NuPrior
+from jeffreys_t.numerics.fisher_information import compute_log_trigamma_term
 from tests import exact_priors
 from tests.datasets import load
 from tests.references import PROBABILITIES, assert_quantiles_match
@@ -81,14 +83,33 @@ def test_other_priors_and_gradients_match_mpmath():
         )
 
 
-def test_density_matches_published_formula_at_moderate_nu():
-    nu = pt.constant([0.05, 0.5, 2.0, 9.0], dtype="float64")
-    information_term = (
-        pt.tri_gamma(nu / 2) - pt.tri_gamma((nu + 1) / 2) - 2 * (nu + 3) / nu / (nu + 1) ** 2
-    )
-    expected = 0.5 * pt.log(nu / (nu + 3) * information_term) - np.log(2.9675806589771536)
-    actual = pm.logp(IndependenceJeffreys.dist(), nu)
-    np.testing.assert_allclose(evaluate_tensor(actual), evaluate_tensor(expected), atol=1e-9)
+def build_printed_trigamma_term(nu):
+    return pt.tri_gamma(nu / 2) - pt.tri_gamma((nu + 1) / 2) - 2 * (nu + 3) / (nu * (nu + 1) ** 2)
+
+
+@pytest.mark.parametrize("p", [0, 1, 7])
+def test_jeffreys_priors_match_printed_formula_with_pytensor_trigamma(p):
+    nu = pt.constant(np.geomspace(1e-4, 30, 12))
+    density = pt.sqrt(nu / (nu + 3) * build_printed_trigamma_term(nu))
+    density *= ((nu + 1) / (nu + 3)) ** (p / 2)
+    prior = priors.JeffreysRule(p=p) if p else priors.Independence()
+    printed = pt.log(density) - float(exact_priors.compute_log_mass(prior))
+    logp = pm.logp(JeffreysRule.dist(p) if p else IndependenceJeffreys.dist(), nu)
+    np.testing.assert_allclose(evaluate_tensor(logp), evaluate_tensor(printed), rtol=0, atol=1e-9)
+
+
+def test_only_the_stable_trigamma_term_is_accurate_at_large_nu():
+    nu = pt.constant(np.array([1e6, 1e7, 1e8]))
+    limit = 6 / nu.data**4
+    stable = evaluate_tensor(pt.exp(compute_log_trigamma_term(nu, pt)))
+    np.testing.assert_allclose(stable, limit, rtol=3e-6)
+    assert np.all(abs(evaluate_tensor(build_printed_trigamma_term(nu)) / limit - 1) > 0.5)
+
+
+@pytest.mark.parametrize("distribution", [IndependenceJeffreys.dist(0.5), JeffreysRule.dist(3)])
+def test_jeffreys_log_density_has_no_custom_op(distribution):
+    nodes = applys_between([], [pm.logp(distribution, pt.dscalar())])
+    assert {type(node.op).__module__.split(".")[0] for node in nodes} == {"pytensor", "pymc"}
 
 
 @pytest.mark.parametrize(
