@@ -14,18 +14,16 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_icdf_parameters, check_icdf_value, check_parameters
 from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
-from pymc.distributions.shape_utils import implicit_size_from_params, maybe_resize, rv_size_is_none
+from pymc.distributions.shape_utils import maybe_resize
 from pymc.distributions.transforms import Interval, _default_transform
 from pymc.logprob.abstract import _icdf, _logccdf, _logcdf, _logprob
 from pymc.logprob.utils import ParameterValueError
-from pymc.pytensorf import normalize_rng_param
 from pytensor.graph import Constant
 from pytensor.tensor import TensorVariable
-from pytensor.tensor.random.utils import normalize_size_param
 
 from jeffreys_t import priors
 from jeffreys_t.distributions.nu_quantile import NuQuantile
-from jeffreys_t.distributions.ops import set_title
+from jeffreys_t.distributions.ops import prepare_rv_inputs, set_title
 from jeffreys_t.prior_normalization import check_integrable, integrate_log_density, is_normalizable
 from jeffreys_t.utils.typing import FloatArray
 
@@ -53,10 +51,7 @@ class NuPriorRV(SymbolicRandomVariable):
         size: Any = None,
         rng: Any = None,
     ) -> TensorVariable:
-        rng, size = normalize_rng_param(rng), normalize_size_param(size)
-        if rv_size_is_none(size):
-            size = implicit_size_from_params(*parameters, ndims_params=[0] * len(parameters))
-        inputs = [rng, size.type(), *(parameter.type() for parameter in parameters)]
+        rng, size, inputs = prepare_rv_inputs(parameters, size, rng)
         next_rng, q = pt.random.uniform(size=inputs[1], rng=rng, return_next_rng=True)
         op = cls(
             inputs=inputs,

@@ -1,4 +1,4 @@
-"""Bases for PyTensor Ops around plain functions, so that they run in every backend."""
+"""Helpers for random variables, and bases for Ops that wrap a function in every backend."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -6,16 +6,27 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pytensor.tensor as pt
+from pymc.distributions.shape_utils import implicit_size_from_params, rv_size_is_none
+from pymc.pytensorf import normalize_rng_param
 from pytensor.compile import optdb
 from pytensor.gradient import grad_not_implemented, undefined_grad
 from pytensor.graph import Apply, Op, node_rewriter
 from pytensor.graph.rewriting.basic import in2out
 from pytensor.link.numba.dispatch.basic import generate_fallback_impl, numba_funcify
+from pytensor.tensor.random.utils import normalize_size_param
 
 
 def set_title(op: Any, title: str) -> None:
     """Set the name of `op` in a model's Graphviz, text and LaTeX representations."""
     op.name, op._print_name = title, (title, rf"\operatorname{{{title}}}")
+
+
+def prepare_rv_inputs(parameters: Sequence[Any], size: Any, rng: Any) -> tuple[Any, Any, list[Any]]:
+    """Return the normalized `rng` and `size`, and the inner inputs for scalar `parameters`."""
+    rng, size = normalize_rng_param(rng), normalize_size_param(size)
+    if rv_size_is_none(size):
+        size = implicit_size_from_params(*parameters, ndims_params=[0] * len(parameters))
+    return rng, size, [rng, size.type(), *(parameter.type() for parameter in parameters)]
 
 
 class PortableOp(Op):

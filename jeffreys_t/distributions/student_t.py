@@ -1,23 +1,28 @@
-"""The t likelihood of point, rounded and censored observations, accurate for every ν."""
+"""The t of point, rounded and censored observations, with optional skewness, for every ν."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.dist_math import check_parameters
+from pymc.distributions.dist_math import check_icdf_parameters, check_icdf_value, check_parameters
 from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
-from pymc.distributions.shape_utils import implicit_size_from_params, rv_size_is_none
-from pymc.logprob.abstract import _logprob
-from pymc.pytensorf import normalize_rng_param
+from pymc.distributions.shape_utils import maybe_resize
+from pymc.logprob.abstract import _icdf, _logccdf, _logcdf, _logprob
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.random.utils import normalize_size_param
 
-from jeffreys_t.distributions.ops import set_title
-from jeffreys_t.distributions.student_t_ops import LogIntervalProbability, LogNormalizingConstant
+from jeffreys_t.distributions.ops import QuantileOp, prepare_rv_inputs, set_title
+from jeffreys_t.distributions.student_t_ops import (
+    LogIntervalProbability,
+    LogNormalizingConstant,
+    LogSkewIntervalProbability,
+    TwoPieceMedian,
+)
+from jeffreys_t.families import SkewT
 from jeffreys_t.numerics.student_t import NORMAL_NU
+from jeffreys_t.utils.typing import FloatArray
 
 
 def student_t_logcdf(value: Any, nu: Any, mu: Any = 0.0, sigma: Any = 1.0) -> TensorVariable:
@@ -50,63 +55,175 @@ def student_t_logcdf(value: Any, nu: Any, mu: Any = 0.0, sigma: Any = 1.0) -> Te
     return check_parameters(logcdf, pt.gt(nu, 0), pt.gt(sigma, 0), msg="nu > 0, sigma > 0")
 
 
-def compute_log_likelihood(y: Any, nu: Any, mu: Any, sigma: Any, *bounds: Any) -> TensorVariable:
-    """Compute the log density of `y` or, where `bounds` differ, its log interval probability."""
-    log_constant = Blockwise(LogNormalizingConstant(), signature="()->()")(nu) - pt.log(sigma)
-    log_density = log_constant - 0.5 * (nu + 1) * pt.log1p(((y - mu) / sigma) ** 2 / nu)
-    if not bounds:
-        return log_density
-    return pt.where(
-        pt.eq(*bounds),
-        log_density,
-        LogIntervalProbability().apply_elementwise(y - mu, sigma, nu, *bounds),
-    )
+class _StandardQuantile(QuantileOp):
+    """(probability, ν, skew) -> the quantile at μ = 0 and σ = 1."""
+
+    __props__ = ()
+
+    def compute_rows(self, *inputs: FloatArray) -> FloatArray:
+        probability, nu, skew = inputs
+        with np.errstate(all="ignore"):  # The caller rejects invalid parameters.
+            z = SkewT().compute_quantile(probability, {"nu": nu, "skew": skew})
+        # SciPy's quantile of the t at 0 is +∞.
+        return np.select([probability == 0, probability == 1], [-np.inf, np.inf], z)[None]
 
 
-def prepare_rv_inputs(parameters: Sequence[Any], size: Any, rng: Any) -> tuple[Any, Any, list[Any]]:
-    """Return the normalized `rng` and `size`, and the inner inputs for scalar `parameters`."""
-    rng, size = normalize_rng_param(rng), normalize_size_param(size)
-    if rv_size_is_none(size):
-        size = implicit_size_from_params(*parameters, ndims_params=[0] * len(parameters))
-    return rng, size, [rng, size.type(), *(parameter.type() for parameter in parameters)]
+class TParameters(NamedTuple):
+    """The parameters of a t with the median `mu`. It is symmetric if `skew` is None."""
+
+    nu: Any
+    mu: Any
+    sigma: Any
+    skew: Any = None
+    bounds: Sequence[Any] = ()  # As in `Observations.bounds`; empty without intervals.
+
+    @classmethod
+    def from_inputs(cls, inputs: Sequence[Any]) -> Self:
+        """Read the parameters of a `StudentTRV`."""
+        nu, mu, sigma, *optional = inputs
+        skew = optional.pop(0) if len(optional) in (1, 3) else None
+        return cls(nu, mu, sigma, skew, optional)
+
+    @property
+    def finite_nu(self) -> Any:
+        """ν, with `NORMAL_NU` in place of infinity."""
+        return pt.minimum(self.nu, NORMAL_NU)
+
+    def get_skew(self) -> Any:
+        """Return the skewness, which is 0 for a symmetric t."""
+        return pt.constant(np.float64(0)) if self.skew is None else self.skew
+
+    def compute_mode(self) -> Any:
+        if self.skew is None:
+            return self.mu
+        return self.mu - self.sigma * TwoPieceMedian().apply_elementwise(self.finite_nu, self.skew)
+
+    def compute_log_likelihood(self, y: Any) -> TensorVariable:
+        """Compute the log density of `y` or, where `bounds` differ, its interval's log mass."""
+        nu, sigma, skew, bounds = self.finite_nu, self.sigma, self.skew, self.bounds
+        residual = y - self.compute_mode()
+        z = residual / sigma
+        if skew is not None:
+            z = z / pt.where(residual < 0, 1 - skew, 1 + skew)
+        log_constant = Blockwise(LogNormalizingConstant(), signature="()->()")(nu) - pt.log(sigma)
+        log_density = log_constant - 0.5 * (nu + 1) * pt.log1p(z**2 / nu)
+        if not bounds:
+            return log_density
+        log_mass = (
+            LogIntervalProbability().apply_elementwise(residual, sigma, nu, *bounds)
+            if skew is None
+            else LogSkewIntervalProbability().apply_elementwise(residual, sigma, nu, skew, *bounds)
+        )
+        return pt.where(pt.eq(*bounds), log_density, log_mass)
+
+    def compute_log_tail(self, value: Any, *, is_upper_tail: bool) -> TensorVariable:
+        """Compute log P(Y > `value`) or log P(Y ≤ `value`).
+
+        Both come from the tail on `value`'s side of the mode, which avoids cancellation.
+        """
+        residual, skew = value - self.compute_mode(), self.get_skew()
+        is_below = residual < 0
+        width = pt.where(is_below, 1 - skew, 1 + skew)
+        distance = pt.where(is_below, residual, -residual)
+        log_tail = pt.log(width) + student_t_logcdf(distance, self.nu, sigma=self.sigma * width)
+        return pt.where(~is_below if is_upper_tail else is_below, log_tail, pt.log1mexp(log_tail))
+
+    def check_domain(self, result: Any, check: Any = check_parameters) -> TensorVariable:
+        conditions = self.nu > 0, self.sigma > 0, abs(self.get_skew()) < 1
+        return check(result, *conditions, msg="nu > 0, sigma > 0, -1 < skew < 1")
 
 
 class StudentTRV(SymbolicRandomVariable):
-    """Parameters ν, μ, σ and, optionally, `bounds`. Draws are neither rounded nor censored."""
+    """Parameters ν, μ, σ, any skewness and any two bounds. Draws are not rounded or censored."""
 
     @classmethod
     def rv_op(cls, *parameters: Any, size: Any = None, rng: Any = None) -> TensorVariable:
         rng, size, inputs = prepare_rv_inputs(parameters, size, rng)
-        nu, mu, sigma = inputs[2:5]
+        t = TParameters.from_inputs(inputs[2:])
+        options: dict[str, Any] = {"size": inputs[1], "return_next_rng": True}
+        next_rng, z = pt.random.t(t.finite_nu, 0, 1, rng=rng, **options)
+        if t.skew is not None:
+            next_rng, u = pt.random.uniform(-1, 1, rng=next_rng, **options)
+            z = abs(z) * pt.where(u < t.skew, t.skew + 1, t.skew - 1)
         op = cls(
             inputs=inputs,
-            outputs=list(pt.random.t(nu, mu, sigma, size=inputs[1], rng=rng, return_next_rng=True)),
+            outputs=[next_rng, t.compute_mode() + t.sigma * z],
             extended_signature=f"[rng],[size]{',()' * len(parameters)}->[rng],()",
         )
-        title = "StudentT" if len(parameters) == 3 else "IntervalStudentT"
-        set_title(op, title)
+        title = "StudentT" if t.skew is None else "SkewStudentT"
+        set_title(op, f"Interval{title}" if t.bounds else title)
         return op(rng, size, *parameters)
 
 
 @_logprob.register(StudentTRV)
-def _compute_logp(
-    op: StudentTRV, values: Any, rng: Any, size: Any, *parameters: Any, **_: Any
-) -> Any:
-    return compute_log_likelihood(values[0], *parameters)
+def _compute_logp(op: StudentTRV, values: Any, rng: Any, size: Any, *inputs: Any, **_: Any) -> Any:
+    t = TParameters.from_inputs(inputs)
+    return maybe_resize(t.check_domain(t.compute_log_likelihood(values[0])), size)
+
+
+@_logcdf.register(StudentTRV)
+def _compute_logcdf(op: StudentTRV, value: Any, rng: Any, size: Any, *inputs: Any) -> Any:
+    t = TParameters.from_inputs(inputs)
+    return maybe_resize(t.check_domain(t.compute_log_tail(value, is_upper_tail=False)), size)
+
+
+@_logccdf.register(StudentTRV)
+def _compute_logccdf(op: StudentTRV, value: Any, rng: Any, size: Any, *inputs: Any) -> Any:
+    t = TParameters.from_inputs(inputs)
+    return maybe_resize(t.check_domain(t.compute_log_tail(value, is_upper_tail=True)), size)
+
+
+@_icdf.register(StudentTRV)
+def _compute_quantile(op: StudentTRV, q: Any, rng: Any, size: Any, *inputs: Any) -> Any:
+    t = TParameters.from_inputs(inputs)
+    z = _StandardQuantile().apply_elementwise(q, t.finite_nu, t.get_skew())
+    quantile = check_icdf_value(t.mu + t.sigma * z, q)
+    return maybe_resize(t.check_domain(quantile, check_icdf_parameters), size)
 
 
 @_support_point.register(StudentTRV)
-def _get_support_point(
-    op: StudentTRV, rv: Any, rng: Any, size: Any, nu: Any, mu: Any, *_: Any
-) -> Any:
+def _get_median(op: StudentTRV, rv: Any, rng: Any, size: Any, nu: Any, mu: Any, *_: Any) -> Any:
     return pt.full(size, mu)
 
 
 class StudentT(pm.Continuous):
-    """A replacement for `pm.StudentT` that is accurate at the large ν of Jeffreys tails."""
+    """The builders' t. Unlike `pm.StudentT`, it is accurate at the large ν of Jeffreys tails."""
 
     rv_op = StudentTRV.rv_op
 
     @classmethod
-    def dist(cls, *parameters: Any, **options: Any) -> Any:
+    def dist(
+        cls, nu: Any, mu: Any, sigma: Any, skew: Any = None, bounds: Any = (), **options: Any
+    ) -> Any:
+        parameters = [x for x in (nu, mu, sigma, skew, *bounds) if x is not None]
         return super().dist([pt.as_tensor(x).astype("float64") for x in parameters], **options)
+
+
+class SkewStudentT(pm.Continuous):
+    """The two-piece Student-t distribution, which `family="skew_t"` uses.
+
+    The density is f(z/(1 + skew·sign z))/σ, where z = (x − mode)/σ and f is the t density with `nu`
+    degrees of freedom. The mode is the quantile (1 − skew)/2. It is not `pm.SkewStudentT`, whose
+    two tails have different exponents.
+
+    Parameters
+    ----------
+    nu : tensor_like of float
+        The degrees of freedom; infinity gives the two-piece normal distribution.
+    mu, sigma : tensor_like of float
+        The median and the scale.
+    skew : tensor_like of float
+        Between −1 and 1. The probability above the mode is (1 + `skew`)/2.
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     skew = pm.Uniform("skew", -1, 1)
+    ...     y = SkewStudentT("y", nu=4, mu=0, sigma=1, skew=skew, observed=[-0.3, 0.4, 5.0])
+    """
+
+    rv_op = StudentTRV.rv_op
+
+    @classmethod
+    def dist(cls, nu: Any, mu: Any = 0, sigma: Any = 1, skew: Any = 0, **options: Any) -> Any:
+        return StudentT.dist(nu, mu, sigma, skew, **options)

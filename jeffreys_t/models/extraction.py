@@ -14,8 +14,7 @@ from pytensor.graph import Variable
 
 from jeffreys_t import priors
 from jeffreys_t.distributions.nu_priors import NuPriorRV
-from jeffreys_t.distributions.skew_student_t import IntervalSkewStudentT, SkewStudentT
-from jeffreys_t.distributions.student_t import StudentTRV
+from jeffreys_t.distributions.student_t import StudentTRV, TParameters
 from jeffreys_t.models.graph_analysis import (
     FunctionalForm,
     ModelGraph,
@@ -76,13 +75,11 @@ def _extract_observed_variable(graph: ModelGraph, observed: Variable) -> Likelih
         raise OutsideTheoryError(f"the observed variable {observed.name!r} has a transform")
     if is_distribution(rv.owner.op, pm.Censored):
         rv, *limits = rv.owner.inputs
-    op, zero = rv.owner.op, pt.constant(np.float64(0))
+    op, inputs = rv.owner.op, rv.owner.inputs[2:]
     if is_distribution(op, pm.Normal):
-        nu, (mu, sigma, *bounds), skew = pt.constant(NORMAL_NU), rv.owner.inputs[2:], zero
+        t = TParameters(pt.constant(NORMAL_NU), *inputs)
     elif is_distribution(op, pm.StudentT) or type(op) is StudentTRV:
-        (nu, mu, sigma, *bounds), skew = rv.owner.inputs[2:], zero
-    elif is_distribution(op, SkewStudentT, IntervalSkewStudentT):
-        nu, mu, sigma, skew, *bounds = rv.owner.inputs[2:]
+        t = TParameters.from_inputs(inputs)
     else:
         raise OutsideTheoryError(
             f"{observed.name!r} is not a Normal or StudentT variable, or a jt.SkewStudentT"
@@ -102,9 +99,9 @@ def _extract_observed_variable(graph: ModelGraph, observed: Variable) -> Likelih
         if not np.all((lower <= value) & (value <= upper) & (lower < upper)):
             raise OutsideTheoryError("some responses are not within their censoring limits")
         below, above = np.where(value == lower, -inf, 0), np.where(value == upper, inf, 0)
-    if bounds:
-        below, above = (graph.evaluate_constant(bound, "an interval") for bound in bounds)
-    size, parameters = rv.owner.inputs[1], (nu, mu, sigma, skew)
+    if t.bounds:
+        below, above = (graph.evaluate_constant(bound, "an interval") for bound in t.bounds)
+    size, parameters = rv.owner.inputs[1], (t.nu, t.mu, t.sigma, t.get_skew())
     shapes = [x.shape for x in parameters] + [size] * (not rv_size_is_none(size))
     templates = (np.empty(tuple(graph.evaluate_stored_value(shape))) for shape in shapes)
     y, below, above, *_ = _broadcast_arrays(y, below, above, *templates)

@@ -1,6 +1,5 @@
 """The PyMC likelihood of each error family. A new family registers one function here."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import singledispatch
 
@@ -11,12 +10,7 @@ from pytensor.tensor import TensorVariable
 from jeffreys_t import families
 from jeffreys_t.distributions.marginalized_nu import MarginalizedNu
 from jeffreys_t.distributions.nu_priors import NuPrior
-from jeffreys_t.distributions.skew_student_t import (
-    IntervalSkewStudentT,
-    SkewStudentT,
-    compute_skew_log_likelihood,
-)
-from jeffreys_t.distributions.student_t import StudentT, compute_log_likelihood
+from jeffreys_t.distributions.student_t import StudentT, TParameters
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.posterior import LaplaceApproximation
 
@@ -42,9 +36,12 @@ def add_likelihood(family: families.Family, inputs: LikelihoodInputs) -> None:
 
 @add_likelihood.register
 def _add_student_t(family: families.StudentT, inputs: LikelihoodInputs) -> None:
-    parameters = inputs.mu, inputs.scale, *inputs.bounds
-    nu = _add_nu(family, inputs, lambda nu: compute_log_likelihood(inputs.y, nu, *parameters))
-    StudentT("y", nu, *parameters, observed=inputs.y, dims=inputs.dim)
+    families.check_builtin_family(family)  # An unregistered subclass is dispatched here too.
+    skew = pm.Uniform("skew", -1, 1) if isinstance(family, families.SkewT) else None
+    nu = _add_nu(inputs, skew) if family.nu is None else family.get_nu({})
+    StudentT(
+        "y", nu, inputs.mu, inputs.scale, skew, inputs.bounds, observed=inputs.y, dims=inputs.dim
+    )
 
 
 @add_likelihood.register
@@ -55,25 +52,12 @@ def _add_normal(family: families.Normal, inputs: LikelihoodInputs) -> None:
         pm.Normal("y", inputs.mu, inputs.scale, observed=inputs.y, dims=inputs.dim)
 
 
-@add_likelihood.register
-def _add_skew_t(family: families.SkewT, inputs: LikelihoodInputs) -> None:
-    parameters = inputs.mu, inputs.scale, pm.Uniform("skew", -1, 1), *inputs.bounds
-    nu = _add_nu(family, inputs, lambda nu: compute_skew_log_likelihood(inputs.y, nu, *parameters))
-    distribution = IntervalSkewStudentT if inputs.bounds else SkewStudentT
-    distribution("y", nu, *parameters, observed=inputs.y, dims=inputs.dim)
-
-
-def _add_nu(
-    family: families.StudentT,
-    inputs: LikelihoodInputs,
-    compute_pointwise: Callable[[TensorVariable], TensorVariable],
-) -> TensorVariable:
-    """Return ν, adding an unknown one. A discrete one is marginalized by `compute_pointwise`."""
-    families.check_builtin_family(family)  # An unregistered subclass is dispatched here too.
-    if family.nu is not None:
-        return family.get_nu({})
+def _add_nu(inputs: LikelihoodInputs, skew: TensorVariable | None) -> TensorVariable:
+    """Add an unknown ν to the model in context. A discrete one is marginalized."""
     nu_prior = inputs.spec.nu_prior
     if nu_prior.atoms is None:
         return NuPrior("nu", nu_prior.prior, nu_prior.nu_min, start=inputs.approximation.nu)
-    log_likelihood = compute_pointwise(pt.as_tensor(nu_prior.atoms[0])[:, None]).sum(axis=1)
+    nu_column = pt.as_tensor(nu_prior.atoms[0])[:, None]
+    t = TParameters(nu_column, inputs.mu, inputs.scale, skew, inputs.bounds)
+    log_likelihood = t.compute_log_likelihood(inputs.y).sum(axis=1)
     return MarginalizedNu("nu", *nu_prior.atoms, log_likelihood, type(nu_prior.prior).__name__)

@@ -10,7 +10,7 @@ from pymc.logprob.utils import ParameterValueError
 from scipy import optimize, stats
 
 import jeffreys_t as jt
-from jeffreys_t.distributions.skew_student_t import IntervalSkewStudentT
+from jeffreys_t.distributions.student_t import StudentT
 from tests.references import compute_two_piece_mode
 
 MU, SIGMA = 1.0, 2.0
@@ -46,6 +46,27 @@ def test_density_tails_and_quantiles_match_scipy(nu, skew):
     quantiles = pm.icdf(distribution, probabilities)
     actual = evaluate_tensor(pm.logcdf(distribution, quantiles))
     np.testing.assert_allclose(actual, np.log(probabilities), rtol=1e-7)
+
+
+def test_omitted_skewness_gives_the_symmetric_t():
+    distribution, reference = StudentT.dist(3, MU, SIGMA), stats.t(3, MU, SIGMA)
+    for function, argument, compute_expected in [
+        (pm.logp, VALUES, reference.logpdf),
+        (pm.logcdf, VALUES, reference.logcdf),
+        (logccdf, VALUES, reference.logsf),
+        (pm.icdf, np.array([0.01, 0.7]), reference.ppf),
+    ]:
+        actual = evaluate_tensor(function(distribution, argument))
+        np.testing.assert_allclose(actual, compute_expected(argument), rtol=1e-9)
+
+
+def test_distribution_can_be_censored_and_truncated():
+    distribution, values = jt.SkewStudentT.dist(4, MU, SIGMA, 0.6), np.array([3.0, 9.0])
+    log_density, log_tail, _ = compute_reference(values, 4, 0.6)
+    censored = pm.logp(pm.Censored.dist(distribution, None, 9), values)
+    np.testing.assert_allclose(evaluate_tensor(censored), [log_density[0], log_tail[1]])
+    truncated = pm.logp(pm.Truncated.dist(distribution, lower=3), values)
+    np.testing.assert_allclose(evaluate_tensor(truncated), log_density - log_tail[0])
 
 
 def test_limits_of_the_support():
@@ -103,7 +124,7 @@ def test_interval_probabilities_and_gradients_match_scipy(mode):
         return np.log(np.where(below == above, density, upper - lower)).sum()
 
     parameters, point = pt.dvector(shape=(4,)), np.array([3.5, MU, SIGMA, 0.4])
-    logp = pm.logp(IntervalSkewStudentT.dist(*parameters, below, above), y).sum()
+    logp = pm.logp(StudentT.dist(*parameters, bounds=(below, above)), y).sum()
     actual, gradient = pm.compile([parameters], [logp, pt.grad(logp, parameters)], mode=mode)(point)
     assert actual == pytest.approx(compute_expected(point), rel=1e-10)
     np.testing.assert_allclose(gradient, optimize.approx_fprime(point, compute_expected), atol=1e-5)
