@@ -9,7 +9,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from jeffreys_t.guard import ProprietyReport
-from jeffreys_t.models.check import check_model
+from jeffreys_t.model_check import check_model
 
 
 class RegressionModel(pm.Model):

@@ -5,7 +5,7 @@ import pytest
 from scipy import optimize
 
 import jeffreys_t as jt
-from jeffreys_t.models.precision import compile_unoptimized
+from jeffreys_t.model_check.precision import compile_unoptimized
 
 RNG = np.random.default_rng(0)
 LEVELS = np.arange(40) % 8

@@ -10,7 +10,7 @@ import xarray as xr
 from scipy import optimize, stats
 
 import jeffreys_t as jt
-from jeffreys_t.models.precision import compile_unoptimized
+from jeffreys_t.model_check.precision import compile_unoptimized
 from tests.datasets import load
 from tests.models.test_builders import BETA, DATA, SIGMA, compute_logp
 

@@ -15,7 +15,7 @@ from jeffreys_t.distributions.coefficient_priors import FIRST_PRIOR_INPUT, Coeff
 from jeffreys_t.distributions.improper import PowerLaw, WhitenedFlat
 from jeffreys_t.distributions.marginalized_nu import MarginalizedNuRV
 from jeffreys_t.distributions.nu_priors import NuPriorRV
-from jeffreys_t.models.graph_analysis import (
+from jeffreys_t.model_check.graph_analysis import (
     FunctionalForm,
     ModelGraph,
     OutsideTheoryError,

@@ -23,7 +23,7 @@ from pytensor.tensor.linalg import Cholesky
 from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
-from jeffreys_t.models.precision import compile_in_float64, compile_unoptimized
+from jeffreys_t.model_check.precision import compile_in_float64, compile_unoptimized
 from jeffreys_t.utils.typing import FloatArray
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import sparse
 
-from jeffreys_t.models.graph_analysis import OutsideTheoryError
+from jeffreys_t.model_check.graph_analysis import OutsideTheoryError
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 # Evaluating the function at this coefficient makes any offset negligible. Dividing by it is exact.

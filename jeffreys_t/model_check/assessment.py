@@ -12,10 +12,10 @@ from jeffreys_t.families import Normal
 from jeffreys_t.guard import ProprietyReport, assess_propriety
 from jeffreys_t.guard.groups import assess_scale_priors
 from jeffreys_t.guard.rank import decompose_rank
-from jeffreys_t.models.extraction import NuPriorTails
-from jeffreys_t.models.graph_analysis import OutsideTheoryError
-from jeffreys_t.models.level_scales import assess_level_scales, embed_report, find_level_tails
-from jeffreys_t.models.tail_behavior import CoefficientPrior, TailBehavior
+from jeffreys_t.model_check.extraction import NuPriorTails
+from jeffreys_t.model_check.graph_analysis import OutsideTheoryError
+from jeffreys_t.model_check.level_scales import assess_level_scales, embed_report, find_level_tails
+from jeffreys_t.model_check.tail_behavior import CoefficientPrior, TailBehavior
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import BoolArray, IndexArray
 

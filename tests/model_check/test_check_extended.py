@@ -9,7 +9,7 @@ import pytest
 
 import jeffreys_t as jt
 from tests.datasets import load
-from tests.models.test_check import add_power_law, summarize_report
+from tests.model_check.test_check import add_power_law, summarize_report
 
 SPRAYS = load("datasets/InsectSprays").astype({"spray": "category"})
 DYESTUFF = load("lme4/Dyestuff").astype({"Batch": "category"})

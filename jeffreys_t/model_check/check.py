@@ -11,8 +11,8 @@ from pytensor.graph import Variable
 from jeffreys_t import priors
 from jeffreys_t.families import build_family
 from jeffreys_t.guard import ProprietyReport
-from jeffreys_t.models.assessment import ExtractedRegression, assess_regression
-from jeffreys_t.models.extraction import (
+from jeffreys_t.model_check.assessment import ExtractedRegression, assess_regression
+from jeffreys_t.model_check.extraction import (
     build_observations,
     check_skewness,
     extract_likelihood,
@@ -20,9 +20,9 @@ from jeffreys_t.models.extraction import (
     extract_nu_prior,
     extract_tilted_tails,
 )
-from jeffreys_t.models.graph_analysis import ModelGraph, OutsideTheoryError
-from jeffreys_t.models.mean_extraction import GroupStructure, MeanGraph
-from jeffreys_t.models.tail_behavior import PositiveVariables, TailBehavior
+from jeffreys_t.model_check.graph_analysis import ModelGraph, OutsideTheoryError
+from jeffreys_t.model_check.mean_extraction import GroupStructure, MeanGraph
+from jeffreys_t.model_check.tail_behavior import PositiveVariables, TailBehavior
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.progress import track_progress

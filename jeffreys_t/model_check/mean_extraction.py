@@ -19,15 +19,15 @@ from scipy import sparse
 from jeffreys_t.distributions.group_covariance import GroupCovariance
 from jeffreys_t.distributions.group_effects import GroupEffectsRV
 from jeffreys_t.group_terms import GroupTerm
-from jeffreys_t.models.column_probes import probe_columns
-from jeffreys_t.models.graph_analysis import (
+from jeffreys_t.model_check.column_probes import probe_columns
+from jeffreys_t.model_check.graph_analysis import (
     FunctionalForm,
     ModelGraph,
     OutsideTheoryError,
     infer_form,
     is_distribution,
 )
-from jeffreys_t.models.tail_behavior import (
+from jeffreys_t.model_check.tail_behavior import (
     CoefficientPrior,
     PositiveVariables,
     classify_coefficient_priors,

@@ -15,15 +15,15 @@ from pytensor.graph import Variable
 from jeffreys_t import priors
 from jeffreys_t.distributions.nu_priors import NuPriorRV
 from jeffreys_t.distributions.student_t import StudentTRV, TParameters
-from jeffreys_t.models.graph_analysis import (
+from jeffreys_t.model_check.graph_analysis import (
     FunctionalForm,
     ModelGraph,
     OutsideTheoryError,
     infer_form,
     is_distribution,
 )
-from jeffreys_t.models.mean_extraction import MeanStructure
-from jeffreys_t.models.tail_behavior import PositiveVariables, TailBehavior, has_proper_prior
+from jeffreys_t.model_check.mean_extraction import MeanStructure
+from jeffreys_t.model_check.tail_behavior import PositiveVariables, TailBehavior, has_proper_prior
 from jeffreys_t.numerics.student_t import NORMAL_NU
 from jeffreys_t.observations import LEFT, RIGHT, Observations
 from jeffreys_t.utils.messages import format_list

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jeffreys_t.models.column_probes import probe_columns
+from jeffreys_t.model_check.column_probes import probe_columns
 
 ROW_COUNT, LEVEL_COUNT = 900, 300
 

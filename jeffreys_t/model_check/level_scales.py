@@ -14,9 +14,9 @@ import numpy as np
 
 from jeffreys_t.guard import ProprietyReport, assess_propriety
 from jeffreys_t.guard.rank import decompose_rank
-from jeffreys_t.models.extraction import NuPriorTails
-from jeffreys_t.models.graph_analysis import OutsideTheoryError
-from jeffreys_t.models.tail_behavior import TailBehavior
+from jeffreys_t.model_check.extraction import NuPriorTails
+from jeffreys_t.model_check.graph_analysis import OutsideTheoryError
+from jeffreys_t.model_check.tail_behavior import TailBehavior
 from jeffreys_t.priors import ContinuousPrior
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.utils.messages import format_list
