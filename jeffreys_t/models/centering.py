@@ -1,4 +1,8 @@
-"""The normal approximation of the likelihood of the group effects, for their transform."""
+"""The normal approximation of the likelihood of the group effects, for their transform.
+
+Centering each level on its own does not suffice with several terms. On the crossed terms of
+`lme4/Penicillin`, it lowers the ESS of β from 4,000 to 40, and omitting only the rotation to 150.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
