@@ -93,6 +93,7 @@ def test_group_kernel_matches_model(formula, options):
     whitenings = [term.compute_whitening(observations.sqrt_weights) for term in observations.groups]
 
     def convert_parameters(values):
+        values.pop("group_root", None)  # The same covariances as "group_sd" and "group_cor".
         sds, correlations = list(values.pop("group_sd")), list(values.pop("group_cor", []))
         for k, R in enumerate(whitenings):
             upper = np.zeros_like(R)
