@@ -6,7 +6,7 @@ import pytest
 from pytensor.compile import Mode
 
 import jeffreys_t as jt
-from jeffreys_t.models.precision import compile_unoptimized
+from jeffreys_t.model_check.precision import compile_unoptimized
 from tests.example_fits import FIT_OPTIONS, STRUCTURED_MODELS, get_example_fit, get_structured_fit
 from tests.io.data.version_2.generate import FIXTURE_DIRECTORY
 

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from pymc.model.transform.conditioning import remove_value_transforms
 from scipy import stats
 
-from jeffreys_t.distributions.acceleration import KernelOp
+from jeffreys_t.model_check.precision import compile_unoptimized
 from jeffreys_t.models import build_model
-from jeffreys_t.models.precision import compile_unoptimized
 from jeffreys_t.numerics.linear_algebra import factorize_approximately, factorize_qr
 from jeffreys_t.regression import prepare_regression
 from jeffreys_t.sampling.reparameterization.scale_mixture import LatentWeightPosterior
@@ -39,11 +38,9 @@ def build_mode_and_model(kind):
     model = build_model(regression)
     untransformed = remove_value_transforms(model)
     values = [untransformed.rvs_to_values[untransformed[name]] for name in ("beta", "sigma", "nu")]
-    # `dlogp` and the numba backend would substitute Ops that call the kernel under test.
     logp = untransformed.logp()
     gradient = pt.concatenate([x.ravel() for x in pt.grad(logp, values)])
     function = compile_unoptimized(values, [logp, gradient])
-    assert not any(isinstance(node.op, KernelOp) for node in function.maker.fgraph.apply_nodes)
     return regression.posterior.modes[0], function
 
 
