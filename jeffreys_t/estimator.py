@@ -178,8 +178,9 @@ def _read_features(validated: Any, original: Any) -> tuple[FloatArray, BoolArray
     row_count, column_count = validated.shape
     check_size(row_count, column_count, "The features are stored densely, so use fewer of them.")
     X = (validated.toarray() if sparse.issparse(validated) else validated).astype(np.float64)
-    # Validation casts a frame that also has other dtypes to float64.
-    dtypes = getattr(original, "dtypes", [validated.dtype] * column_count)
+    # Validation casts a list, or a frame that also has other dtypes, to float64.
+    array = np.asarray(original) if isinstance(original, list | tuple) else validated
+    dtypes = getattr(original, "dtypes", [array.dtype] * column_count)
     float32_mask = np.array([str(dtype).lower() == "float32" for dtype in dtypes])
     X[:, float32_mask] = widen_floats(X[:, float32_mask].astype(np.float32))
     return X, float32_mask

@@ -96,14 +96,16 @@ def test_package_imports_without_scikit_learn():
     assert "jeffreys_t[sklearn]" in result.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize("container", ["array", "sparse", "mixed frame"])
+@pytest.mark.parametrize("container", ["array", "sparse", "mixed frame", "list of rows"])
 def test_float32_total_is_aliased(container):
     rng = np.random.default_rng(4)
     parts = rng.uniform(300, 340, (60, 3)).round(2)
     narrow, other = parts.astype("float32"), rng.integers(0, 9, 60)
     y = parts @ [1, -2, 3] + other + rng.normal(size=60)
     X = np.column_stack([narrow, narrow.sum(axis=1), other.astype("float32")])
-    if container != "array":
+    if container == "list of rows":
+        X = list(X)
+    elif container != "array":
         X = sparse.csr_array(X) if container == "sparse" else pd.DataFrame(X).astype({4: int})
     estimator = jt.StudentTRegressor(family="normal").fit(X, y)
     expected = sm.OLS(y, sm.add_constant(np.column_stack([parts, other]))).fit()
