@@ -293,3 +293,53 @@ def test_leverage_warning_names_the_rows_that_outliers_flags():
 def test_rows_sorted_by_an_undeclared_limit_are_not_tested():
     fit = jt.fit("hours ~ educ + age + kidslt6", load("wooldridge/mroz"), family="normal")
     assert np.isnan(fit.check_assumptions().statistic["independence"])
+
+
+def build_times(data, kind):
+    """Return increasing times for the periods of a panel, which are not numbers on a grid."""
+    if kind == "ordered":
+        return pd.Categorical.from_codes(data.period, [f"v{-k}" for k in range(30)], ordered=True)
+    jitter = np.random.default_rng(8).uniform(0, 0.9, len(data))
+    return np.sqrt(data.period + jitter * (kind == "irregular"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "unit_count"), [("ordered", 8), ("shared", 4), ("shared", 250), ("irregular", 12)]
+)
+def test_times_off_a_grid_order_the_rows(kind, unit_count):
+    data = simulate_panel(unit_count, 30, 0.7).assign(time=lambda d: build_times(d, kind))
+    fits = [
+        jt.fit("y ~ x + time + C(unit)", rows, **NORMAL)
+        for rows in (data, data.sample(frac=1, random_state=0))
+    ]
+    expected, actual = (fit.check_assumptions().loc["independence"] for fit in fits)
+    assert actual["remedy"].startswith("Rows that are consecutive in time within C(unit)")
+    assert actual["statistic"] == pytest.approx(expected["statistic"], abs=0.05)
+
+
+@pytest.mark.parametrize("kind", ["shared", "irregular"])
+@pytest.mark.parametrize("curvature", [0, 0.5, 5])
+def test_curvature_off_a_grid_is_not_serial_correlation(kind, curvature):
+    data = simulate_panel(12, 30, 0).assign(dose=lambda d: build_times(d, kind))
+    data["y"] += curvature * data.dose**2
+    fit = jt.fit("y ~ x + dose + C(unit)", data.sample(frac=1, random_state=0), **NORMAL)
+    assert "independence" not in list_violations(fit)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_scale_that_follows_the_fitted_value_has_a_remedy(seed):
+    """Each term has too small a share of the effect to be significant alone."""
+    rng = np.random.default_rng([9, seed])
+    data = pd.DataFrame(rng.normal(size=(100, 8)), columns=list("abcdefgh"))
+    total = data.sum(axis=1)
+    data["y"] = 3 * total + np.exp(0.13 * total) * rng.normal(size=100)
+    formula = "y ~ a + b + c + d + e + f + g + h"
+    remedy = get_remedy(jt.fit(formula, data, **NORMAL), "constant_scale")
+    assert not remedy or "Pass sigma=" in remedy
+
+
+def test_scale_remedy_for_the_fitted_value_removes_the_violation():
+    formula, data = "breaks ~ wool * tension", load("datasets/warpbreaks")
+    options = parse_options(get_remedy(jt.fit(formula, data, **NORMAL), "constant_scale"))
+    assert options == {"sigma": "~ wool * tension"}
+    assert not list_violations(jt.fit(formula, data, **options, **NORMAL))

@@ -65,10 +65,15 @@ def check_constant_scale(
     log_sizes = np.log(deviations + _MIN_LOG_ARGUMENT * np.median(deviations)).mean(axis=0)
     ratios = np.exp([np.ptp(basis @ (log_sizes @ basis)) for basis in bases])
     is_violated = (p_values < level / len(bases)) & (ratios >= _MIN_SCALE_RATIO)
-    ratio = float(ratios[np.argmin(p_values - is_violated)])
+    index = np.argmin(p_values - is_violated)
+    ratio = float(ratios[index])
     if not is_violated.any():
         return CheckResult(ratio)
     candidates += _iter_log_terms(fit, sample)
+    if not _select_terms(candidates, fitted_basis, scores):
+        # No single term is significant, so select the terms that span the violated direction.
+        scores = bases[index] @ (scores @ bases[index])
+        scores /= scores.std()
     qualifier = "" if W is None else " beyond sigma="
     description = f"The error scale varies by a factor of {ratio:.2g}{qualifier}."
     for _ in range(_MAX_ATTEMPTS):

@@ -16,6 +16,7 @@ from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _MIN_CORRELATION = 0.1  # At it, a 95% interval of a mean covers 92%.
 _FIXED_FACTOR_DISCOUNT = 0.85
+_MAX_SHARED_FRACTION = 0.5  # Of the correlation within levels, the part that holds across them.
 # Of the autocovariance: the most that suggested terms leave, and the least that a second explains.
 _MAX_REMAINING_FRACTION, _TERM_PENALTY = 0.25, 0.05
 
@@ -46,6 +47,15 @@ class _SerialScores:
         return float(self.products.mean() / np.square(self.values).mean())
 
     @property
+    def is_curvature(self) -> bool:
+        """Whether rows of different levels are correlated too, if adjacent in the covariate."""
+        if (covariate := self.sequence.covariate) is None:
+            return False
+        order = covariate[self.row_indices].argsort(kind="stable")
+        whole = replace(self, values=self.values[:, order], first_columns=np.arange(order.size - 1))
+        return whole.correlation > _MAX_SHARED_FRACTION * self.correlation
+
+    @property
     def z_score(self) -> float:
         """Self-normalized, because a scale that changes along the rows inflates the variance."""
         norm = math.sqrt(np.square(self.products).sum(axis=1).mean())
@@ -61,9 +71,9 @@ def check_independence(
     """
     sequences = list_sequences(fit, sample.row_indices)
     candidates = [_SerialScores.from_sequence(fit, sequence) for sequence in sequences]
-    if not (candidates := [x for x in candidates if len(x.first_columns)]):
+    if not (candidates := [x for x in candidates if len(x.first_columns) and not x.is_curvature]):
         return CheckResult(math.nan)
-    min_z_score = -special.ndtri(level / len(candidates))
+    min_z_score = -special.ndtri(level / len(sequences))
     violations = [
         x for x in candidates if x.correlation >= _MIN_CORRELATION and x.z_score > min_z_score
     ]

@@ -11,6 +11,7 @@ from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 _MAX_FACTOR_COUNT, _MAX_TIME_COUNT = 3, 2  # The latter is for each factor.
 _MAX_TIED_FRACTION = 0.1  # Of the times within levels.
+_MIN_PANEL_LEVEL_COUNT = 10
 _GRID_TOLERANCE = 0.1  # Relative to the smallest step.
 # The fraction of the changes between adjacent rows that have the same sign in a sorted column.
 _MIN_SORTED_FRACTION = 0.85
@@ -33,6 +34,7 @@ class RowSequence(NamedTuple):
     time_name: str | None
     order: IndexArray
     is_pair: BoolArray  # Whether each row of `order` and the next are consecutive in one level.
+    covariate: FloatArray | None  # The column `time_name`, if it may be a predictor and no time.
 
 
 def list_sequences(fit: FittedModel, sample_indices: IndexArray) -> list[RowSequence]:
@@ -43,11 +45,11 @@ def list_sequences(fit: FittedModel, sample_indices: IndexArray) -> list[RowSequ
     n, factors, columns = fit.observations.n, _list_factors(fit), _read_ordered_columns(fit)
     sequences: dict[bytes, RowSequence] = {}
     for factor in [Factor("", np.zeros(n, np.intp)), *factors[:_MAX_FACTOR_COUNT]]:
-        for name in [None, *_select_times(factor, columns, sample_indices)]:
-            times = np.arange(n) if name is None else columns[name]
+        for name, is_uneven in [(None, False), *_select_times(factor, columns, sample_indices)]:
+            times = np.arange(n, dtype=float) if name is None else columns[name]
             order = np.lexsort((times, factor.level_indices))
             is_pair = (np.diff(factor.level_indices[order]) == 0) & (np.diff(times[order]) != 0)
-            sequence = RowSequence(factor, name, order, is_pair)
+            sequence = RowSequence(factor, name, order, is_pair, times if is_uneven else None)
             if is_pair.any() and (name or not _follows_response(fit, sequence, factors, columns)):
                 sequences.setdefault(order.tobytes() + is_pair.tobytes(), sequence)
     return list(sequences.values())
@@ -66,20 +68,24 @@ def _list_factors(fit: FittedModel) -> list[Factor]:
 
 
 def _read_ordered_columns(fit: FittedModel) -> dict[str, FloatArray]:
-    """Return the model's columns of numbers or dates, whether or not it treats them as factors."""
+    """Return the model's numbers, dates and ordered categoricals, including factors."""
     return {
-        name: (column.rank(method="dense") if column.dtype.kind in "mM" else column).to_numpy(float)
+        name: (column if column.dtype.kind in "iuf" else column.rank(method="dense")).to_numpy(
+            float
+        )
         for name, column in fit.regression.design.list_columns().items()
-        if column.dtype.kind in "iufmM"
+        if column.dtype.kind in "iufmM" or getattr(column.dtype, "ordered", False)
     }
 
 
-def _select_times(factor: Factor, columns: dict[str, FloatArray], rows: IndexArray) -> list[str]:
-    """Return the columns that order the `rows` of each level, those with fewest values first.
+def _select_times(
+    factor: Factor, columns: dict[str, FloatArray], rows: IndexArray
+) -> list[tuple[str, bool]]:
+    """Return the columns that order the `rows` of each level, and whether each is uneven.
 
-    Unless `factor` is a grouping factor, their values must lie on a grid, as years do.
+    In a fixed factor, values off a grid count only if the levels share them or are many.
     """
-    value_counts = {}
+    candidates, has_many_levels = [], factor.level_indices.max() + 1 >= _MIN_PANEL_LEVEL_COUNT
     for name, column in columns.items():
         cells = pd.DataFrame({"level": factor.level_indices[rows], "time": column[rows]})
         steps = np.diff(np.unique(column[rows]))
@@ -88,9 +94,10 @@ def _select_times(factor: Factor, columns: dict[str, FloatArray], rows: IndexArr
         with np.errstate(all="ignore"):
             multiples = steps / steps.min()
             is_on_grid = np.all(abs(multiples - multiples.round()) < _GRID_TOLERANCE)
-        if factor.is_grouping or is_on_grid:
-            value_counts[name] = len(steps)
-    return sorted(value_counts, key=value_counts.__getitem__)[:_MAX_TIME_COUNT]
+        is_uneven = not (factor.is_grouping or is_on_grid)
+        if not is_uneven or has_many_levels or 2 * len(steps) < len(rows):
+            candidates.append((is_uneven, len(steps), name))
+    return [(name, is_uneven) for is_uneven, _, name in sorted(candidates)[:_MAX_TIME_COUNT]]
 
 
 def _follows_response(
