@@ -246,7 +246,8 @@ class Curves:
 def _select_curve_values(columns: GridColumns, name: str) -> pd.Series:
     """Return the levels of a factor in `by`, or the distinct values or quartiles of a number."""
     column = columns.data[name]
-    if name in columns.factors or column.nunique() <= _MAX_DISTINCT_VALUES:
+    is_factor = name in columns.factors and name not in columns.parent_numbers
+    if is_factor or column.nunique() <= _MAX_DISTINCT_VALUES:
         return columns.list_values(name).values
     return column.quantile([0.25, 0.5, 0.75], interpolation="nearest").drop_duplicates()
 

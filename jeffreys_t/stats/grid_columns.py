@@ -12,7 +12,7 @@ from jeffreys_t.design import Design, LinearPredictor
 from jeffreys_t.design.table import is_scalar
 from jeffreys_t.design.variable import Variable
 from jeffreys_t.numerics.indicators import combine_codes
-from jeffreys_t.stats.nesting import Nesting, find_constant_columns, find_first_rows
+from jeffreys_t.stats.nesting import LevelCodes, Nesting, find_first_rows
 from jeffreys_t.utils.messages import format_list, suggest_name
 from jeffreys_t.utils.typing import IndexArray
 
@@ -42,6 +42,7 @@ class GridColumns:
     design: Design
     with_groups: bool = False  # Whether the grouping factors are columns too.
     with_all_formulas: bool = False  # Whether a later formula can make a column a factor.
+    free_numbers: Collection[str] = ()  # Numbers that are never `parent_numbers`.
 
     @cached_property
     def for_all_formulas(self) -> GridColumns:
@@ -77,11 +78,22 @@ class GridColumns:
 
     @cached_property
     def factors(self) -> dict[str, Axis]:
+        """The levels of the declared factors, and the observed values of `parent_numbers`."""
+        return self._declared_factors | {x: self.list_values(x) for x in self.parent_numbers}
+
+    @cached_property
+    def parent_numbers(self) -> dict[str, str]:
+        """Each number of the location that is constant within a factor of it, with that factor."""
+        declared, names = self._declared_factors, list(self.design.encoding.data)
+        numbers = [x for x in names if x not in declared and x not in self.free_numbers]
+        return {y: x for x in names if x in declared for y in self._find_parents(x, numbers)}
+
+    @cached_property
+    def _declared_factors(self) -> dict[str, Axis]:
         """The levels of each column that is text or Boolean, or that the formula makes a factor."""
         if self.design.formula is None:  # The columns of a matrix are numbers, even if Boolean.
             return {}
-        axes = {name: self._find_levels(name) for name in self.data}
-        return {name: axis for name, axis in axes.items() if axis is not None}
+        return {name: axis for name in self.data if (axis := self._find_levels(name))}
 
     @cached_property
     def group_names(self) -> list[str]:
@@ -92,16 +104,18 @@ class GridColumns:
 
     @cached_property
     def nesting(self) -> Nesting:
-        """The nesting of `factors`. Numbers are parents of grouping factors only."""
-        codes = {name: self.encode_values(name) for name in self.factors}
-        parents = Nesting.from_codes(codes).parents
-        number_names = [x for x in self.data if x not in self.factors] if self.group_names else []
-        for name in number_names:
-            value_codes = pd.factorize(self.data[name])[0]
-            for group_name in self.group_names:
-                if find_constant_columns(value_codes[None], codes[group_name]).size:
-                    parents[group_name][name] = value_codes[find_first_rows(codes[group_name])]
+        """The nesting of `factors`. Other numbers are parents of grouping factors only."""
+        parents = Nesting.from_codes({x: self.encode_values(x) for x in self.factors}).parents
+        for name in self.group_names:
+            parents[name] |= self._find_parents(name, [x for x in self.data if x not in parents])
         return Nesting(parents)
+
+    def _find_parents(self, name: str, numbers: list[str]) -> LevelCodes:
+        """Return the code at each level of `name` of the `numbers` that are constant in it."""
+        first_rows = find_first_rows(codes := self.encode_values(name))
+        rows = first_rows[codes]
+        parents = (x for x in numbers if self.data[x].array.equals(self.data[x].array[rows]))
+        return {x: pd.factorize(self.data[x])[0][first_rows] for x in parents}
 
     def select_nesting(self, names: Collection[str]) -> Nesting:
         """Return the nesting among `names` and the factors that an average weights."""
@@ -160,10 +174,10 @@ class GridColumns:
 
     def list_values(self, name: str) -> Axis:
         """Return the levels of the factor `name`, or the few distinct values of a number."""
-        if name in self.factors:
-            return self.factors[name]
+        if name in self._declared_factors:
+            return self._declared_factors[name]
         values = self.data[name].drop_duplicates().sort_values()
-        if len(values) > _MAX_DEFAULT_VALUES:
+        if len(values) > _MAX_DEFAULT_VALUES and name not in self.parent_numbers:
             quartiles = self.data[name].quantile([0.25, 0.5, 0.75], interpolation="nearest")
             example = quartiles.drop_duplicates()
             example = example.astype(str) if example.dtype.kind in "mM" else example
@@ -173,18 +187,10 @@ class GridColumns:
             )
         return Axis.from_values(values)
 
-    def is_continuous(self, name: str) -> bool:
-        """Return whether `name` is a number that is not used as a factor."""
-        if name not in self.factors:
-            return self.data[name].dtype.kind in "biuf"
-        return self.data[name].dtype.kind in "iuf" and not self._list_discrete_variables(name)
-
     def encode_values(self, name: str, column: pd.Series | None = None) -> IndexArray:
         """Return the index in `list_values(name)` of each observation, or of each of `column`."""
-        values, column = (
-            self.list_values(name).values,
-            self.data[name] if column is None else column,
-        )
+        values = self.list_values(name).values
+        column = self.data[name] if column is None else column
         if column.isin(values).all():
             return pd.Index(values, dtype=object).get_indexer(column.astype(object))
         bins, observed_bins = (self._encode_discrete(name, x) for x in (values, column))
@@ -197,15 +203,16 @@ class GridColumns:
             raise ValueError(f"at needs distinct, non-missing values for {name!r}, not {values}.")
         dtype = self.data[name].dtype
         if dtype.kind in "mM":
-            return Axis.from_values(axis.values.astype(dtype))
+            axis = Axis.from_values(axis.values.astype(dtype))
         if name in self.factors and axis.labels.isin(self.factors[name].labels).all():
             levels = self.factors[name]
             indices = levels.labels.astype(object).get_indexer(axis.labels.astype(object))
             return Axis(levels.values.iloc[indices].reset_index(drop=True), levels.labels[indices])
-        if dtype.kind not in "biuf":
+        if dtype.kind not in "biufmM" or name in self.parent_numbers:
             known = format_list(map(repr, self.factors[name].labels), _MAX_LISTED_NAMES)
             raise ValueError(f"at gives {name!r} the values {values}, but its levels are {known}.")
-        if axis.values.dtype.kind not in "biuf" or not np.isfinite(axis.values).all():
+        is_finite = axis.values.dtype.kind in "biuf" and np.isfinite(axis.values).all()
+        if not (is_finite or dtype.kind in "mM"):
             raise ValueError(f"at needs finite numbers for {name!r}, not {values}.")
         return axis
 

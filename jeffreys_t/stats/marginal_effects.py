@@ -127,11 +127,14 @@ def compute_slopes(
     """Implement `Fit.compute_slopes`."""
     columns, predictor = GridColumns(fit.regression.design), fit.regression.design.encoding
     name = columns.resolve_name("variable", variable)
-    if not columns.is_continuous(name):
+    if name in columns.factors or columns.data[name].dtype.kind not in "biuf":
         raise ValueError(
-            f"{name!r} is a factor or a date in this model, so it has no slope. "
-            f"compare_levels({name!r}) gives the differences between its values."
+            f"{name!r} is a factor, a date or constant within a factor's levels, so it has no "
+            f"slope. compare_levels({name!r}) gives the differences between its values."
         )
+    if isinstance(at, Mapping):  # A slope is estimable between the values of a parent number.
+        numbers = [x for x in at if x in columns.parent_numbers and columns.data[x].nunique() > 2]
+        columns = GridColumns(columns.design, free_numbers=numbers)
     grid = ObservationGrid.from_names(columns, columns.resolve_names("by", by), at)
     differentiate = partial(_differentiate_matrix, name)
     effects = CellEffects(

@@ -85,9 +85,10 @@ class Nesting:
         return set(names).union(*(self.parents.get(name, ()) for name in names))
 
     def list_related(self, names: Collection[str]) -> set[str]:
-        """Return `names`, their parents, and the factors that are nested in any of those."""
+        """Return `names`, their parents, the factors nested in those, and their other parents."""
         lineage = self.add_parent_names(names)
-        return lineage | {name for name, parents in self.parents.items() if lineage & set(parents)}
+        nested_names = [name for name, parents in self.parents.items() if lineage & set(parents)]
+        return lineage | self.add_parent_names(nested_names)
 
     def add_parent_codes(self, codes: Mapping[str, IndexArray]) -> LevelCodes:
         """Return `codes` with the levels of the parents that it lacks."""

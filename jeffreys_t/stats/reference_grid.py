@@ -200,9 +200,14 @@ class ReferenceGrid(Grid):
 
     def build_rows(self, names: Collection[str]) -> GridRows:
         codes = self.nesting.add_parent_codes(self.encode_cells(self.nesting.nested_names))
-        lineage = self.nesting.add_parent_names(names) - {*codes, *self.axes, *self.fixed}
+        # A parent number follows its factor. With two values it is also weighted like a factor.
+        factors, numbers = self.columns.factors, self.columns.parent_numbers
+        set_names = {*codes, *self.axes, *self.fixed}
+        sources = {x: y for x, y in numbers.items() if len(factors[x].labels) > 2}
+        lineage = self.nesting.add_parent_names([sources.get(x, x) for x in {*names} - set_names])
+        lineage -= {*set_names, *sources}
         # A nested factor has at least as many levels as its parents, and so follows them.
-        sizes = {x: len(axis.labels) for x, axis in self.columns.factors.items() if x in lineage}
+        sizes = {x: len(axis.labels) for x, axis in factors.items() if x in lineage}
         averaged_names = sorted(sizes, key=sizes.__getitem__)
         cell_indices, weights = np.arange(self.cell_count), np.ones(self.cell_count)
         for name in averaged_names:
@@ -212,6 +217,7 @@ class ReferenceGrid(Grid):
             row_indices, level_codes, level_weights = levels.expand_rows()
             codes = {x: column[row_indices] for x, column in codes.items()} | {name: level_codes}
             cell_indices, weights = cell_indices[row_indices], weights[row_indices] * level_weights
+        codes = self.nesting.add_parent_codes(codes)
         values = {x: self.columns.decode_values(x, codes[x]) for x in names if x in codes}
         values |= self._build_cell_columns(names, cell_indices)
         means = {name: self.columns.data[name].mean() for name in names if name not in values}

@@ -12,7 +12,7 @@ from jeffreys_t.design.blocks import compute_row_products, needs_boolean_factors
 from jeffreys_t.design.formula import Atom, Term
 from jeffreys_t.design.variable import fit_variable
 from jeffreys_t.numerics.indicators import combine_codes
-from jeffreys_t.stats.nesting import find_constant_columns
+from jeffreys_t.stats.nesting import find_constant_columns, find_first_rows
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 
@@ -82,24 +82,33 @@ class TermSpaces:
 
     @cached_property
     def _margins(self) -> dict[Term, Term]:
-        """For each term, its factors alone, if the model spans them without having that term.
+        """For each term, its part that a term of factors spans, if the model lacks that part.
 
         A null model retains them, so that it does not depend on the origin of a number. They are
-        sex in subject + x:sex, and the intercept in 0 + a + x.
+        sex in subject + x:sex, dose in subject + x:dose, and the intercept in 0 + a + x.
         """
         atoms, variables = self._implied_atoms, self.predictor.variables
-        spanned = [
-            atoms[term]
+        spanned = {
+            term: atoms[term]
             for term in atoms
             if all(variables[atom].spans_intercept for atom in self._list_numbers(term))
-        ]
+        }
         margins = {}
         for term in [(), *atoms]:
-            margin = self._list_factors(term)
-            implied = self._find_implied_atoms(margin)
-            if implied not in spanned and any(implied < other for other in spanned):
+            implied = self._find_implied_atoms(self._list_factors(term))
+            parts = [self._select_constant_atoms(term, x) for x in spanned if implied <= atoms[x]]
+            margin = max(parts, key=len, default=())
+            if parts and self._find_implied_atoms(margin) not in spanned.values():
                 margins[term] = margin
         return margins
+
+    def _select_constant_atoms(self, term: Term, other: Term) -> Term:
+        """Return the factors of `term`, and its numbers that are constant in `other`'s cells."""
+        if len(term) < 2 or not (factors := self._list_factors(other)):
+            return self._list_factors(term)
+        rows = find_first_rows(cells := self._encode_cells(factors))[cells]
+        values = {x: self._evaluate_variable(x) for x in self._list_numbers(term)}
+        return tuple(x for x in term if x not in values or (values[x] == values[x][rows]).all())
 
     @cached_property
     def _implied_atoms(self) -> dict[Term, set[Atom]]:

@@ -149,3 +149,52 @@ def test_advice_on_repeated_labels_gives_the_nested_means(schools):
     np.testing.assert_allclose(
         means, schools.groupby(["school", "room"]).y.mean().groupby("school").mean()
     )
+
+
+@pytest.fixture(scope="module")
+def patients():
+    """Patients with a 0/1 arm and a dose, of which one combination does not occur."""
+    rng = np.random.default_rng(7)
+    codes = np.repeat(np.arange(8), rng.integers(4, 9, 8))
+    frame = pd.DataFrame({"patient": codes.astype(str), "week": rng.uniform(20, 30, len(codes))})
+    frame["arm"] = np.array([1, 1, 1, 0, 0, 0, 0, 0])[codes]
+    frame["dose"] = np.array([10, 2.5, 2.5, 1, 1, 1, 10, 2.5])[codes]
+    frame["shift"] = np.resize(["day", "night"], len(codes))
+    return frame.assign(y=frame.week * (frame.arm + frame.dose / 5) + rng.normal(size=len(codes)))
+
+
+@pytest.mark.parametrize("week", ["week", "center(week)"])
+def test_parent_numbers_match_averages_of_predictions(patients, week):
+    rows = patients.assign(week=patients.week.mean())
+    fit = fit_normal(f"y ~ patient + shift + {week} + {week}:dose", patients)
+    assert_matches_averages(fit, rows, ["shift", "dose", "patient"], "dose")
+    for variable in "patient", "shift":
+        assert_matches_averages(fit, rows, ["shift", "patient"], variable)
+    fit = fit_normal(f"y ~ patient + shift + {week} + {week}:dose + {week}:arm", patients)
+    for variable in "arm", "patient", "shift":
+        assert_matches_averages(fit, rows, ["shift", "arm", "patient"], variable)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("week + week:C(arm)", "week + week:arm"),
+        ("week + week:C(arm)", "scale(week) + scale(week):I(2 - arm)"),
+        ("week + week:dose", "center(week) + center(week):dose"),
+        ("week + week:poly(dose, 2)", "center(week) + center(week):C(dose)"),
+    ],
+)
+def test_term_tests_do_not_depend_on_the_spelling_of_a_parent_number(patients, first, second):
+    tables = [fit_normal(f"y ~ patient + {x}", patients).test_terms() for x in (first, second)]
+    np.testing.assert_allclose(*tables, rtol=1e-6)
+
+
+def test_parent_number_has_no_slope_and_no_mean_between_its_values(patients):
+    fit = fit_normal("y ~ patient + week + week:dose", patients)
+    with pytest.raises(ValueError, match=r"no slope\. compare_levels"):
+        fit.compute_slopes("dose")
+    with pytest.raises(ValueError, match=r"its levels are 1\.0, 2\.5, 10\.0"):
+        fit.compute_marginal_means("dose", at={"dose": [1, 4]})
+    coefficients = fit.summary()["median"]
+    slope = fit.compute_slopes("week", at={"dose": 4})["median"].item()
+    assert slope == pytest.approx(coefficients["week"] + 4 * coefficients["week:dose"])
