@@ -10,11 +10,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jeffreys_t.guard import NuMinEffect, ProprietyReport
+from jeffreys_t.guard import NuMinEffect, ProprietyReport, compute_nu_margin, format_nu_min
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.posterior import Posterior
 from jeffreys_t.utils.typing import BoolArray, FloatArray
 from jeffreys_t.utils.validation import get_interval_probabilities
+from jeffreys_t.utils.warnings import warn_caller
 
 # Shifts are in widths of the parameter's 95% interval.
 _MAX_SHIFT, _NEGLIGIBLE_SHIFT = 0.25, 0.05
@@ -60,17 +61,25 @@ def measure_nu_min_effect(posterior: Posterior, threshold: float) -> NuMinEffect
     return NuMinEffect(nu_min, raised_nu_min, parameter, before_values, after_values)
 
 
-def is_near_singularity(
-    spec: RegressionSpec, report: ProprietyReport, violation_count: float
-) -> bool:
-    """Return whether a fixed ν or an explicit `nu_min` is too near the ν* of `report`.
+def warn_if_near_singularity(spec: RegressionSpec, report: ProprietyReport) -> None:
+    """Warn if a fixed ν or an explicit `nu_min` is too near the ν* of `report`.
 
     The singularity at σ = 0 then has mass below the rounding error of the data.
     """
-    decay_exponent = violation_count * (spec.nu_prior.lower - report.nu_threshold)
-    if spec.nu_prior.atoms:
-        return decay_exponent < _MIN_DISCRETE_DECAY_EXPONENT
-    return decay_exponent < _MIN_CONTINUOUS_DECAY_EXPONENT
+    threshold, nu_prior = report.nu_threshold, spec.nu_prior
+    if threshold <= 0 or report.floor_is_automatic:
+        return
+    count = report.violation_count or spec.observations.n
+    min_exponent = (
+        _MIN_DISCRETE_DECAY_EXPONENT if nu_prior.atoms else _MIN_CONTINUOUS_DECAY_EXPONENT
+    )
+    if count * (nu_prior.lower - threshold) < min_exponent:
+        safe_nu = threshold + compute_nu_margin(count)
+        warn_caller(
+            f"ν can be {nu_prior.lower:.6g}, and the posterior is improper at {threshold:.6g}. So "
+            "near that threshold, some of its mass lies at values of σ too small to sample, and "
+            f"the draws omit it. Keep ν above {format_nu_min(safe_nu)}."
+        )
 
 
 def _is_clearly_insensitive(posterior: Posterior, raised_nu_min: float) -> bool:

@@ -12,12 +12,10 @@ from jeffreys_t.guard import (
     ProprietyReport,
     adapt_remedies,
     assess_propriety,
-    count_violations,
-    describe_singularity,
     find_candidate_fits,
     reject_influential_nu_min,
 )
-from jeffreys_t.nu_min_sensitivity import is_near_singularity, measure_nu_min_effect
+from jeffreys_t.nu_min_sensitivity import measure_nu_min_effect, warn_if_near_singularity
 from jeffreys_t.observations import Observations
 from jeffreys_t.priors import Prior
 from jeffreys_t.regression_spec import NuMin, RegressionSpec
@@ -27,7 +25,7 @@ from jeffreys_t.utils.blas import limit_blas_threads
 from jeffreys_t.utils.progress import show_progress_bar, track_progress
 from jeffreys_t.utils.typing import IndexArray
 from jeffreys_t.utils.validation import check_options
-from jeffreys_t.utils.warnings import get_caller_namespace, warn_caller
+from jeffreys_t.utils.warnings import get_caller_namespace
 
 _MAX_REASSESSMENTS = 4
 
@@ -137,10 +135,7 @@ class Regression:
         """Return this regression, or raise if it is improper. Warn if ν can be too near ν*."""
         if self.propriety.verdict == "improper":
             raise ImproperPosteriorError(self.propriety)
-        if self.propriety.nu_threshold > 0 and not self.propriety.floor_is_automatic:
-            arguments = self.spec, self.propriety, count_violations(self.spec, self.propriety)
-            if is_near_singularity(*arguments):
-                warn_caller(describe_singularity(*arguments))
+        warn_if_near_singularity(self.spec, self.propriety)
         return self
 
 

@@ -1,13 +1,13 @@
-"""The text that the reports of all rules share."""
+"""The table of conditions, each with its message and remedies, and the names of model parts."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jeffreys_t.guard.findings import Finding, NuMinEffect, compute_nu_margin
-from jeffreys_t.guard.problem import ProprietyProblem
+from jeffreys_t.guard.exact_fit.sparse_design import ColumnSet
 from jeffreys_t.guard.rank import RankDecomposition
-from jeffreys_t.guard.recession import RecessionCone
-from jeffreys_t.guard.report import ProprietyReport
-from jeffreys_t.guard.tie_patterns import find_majority_response
+from jeffreys_t.guard.report import Verdict
 from jeffreys_t.observations import LEFT, RIGHT, Observations
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.utils.messages import format_list, format_rows
@@ -15,7 +15,160 @@ from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _MAX_LISTED_DEPENDENCIES = 5
 
-UNDECIDED_AT_SMALL_NU = "It is undecided whether the posterior has finite mass near ν = 0."
+
+class Message(NamedTuple):
+    """The cause of a verdict, and the changes to the formula, data or priors that remove it."""
+
+    cause: str
+    remedies: Sequence[str] = ()
+    verdict: Verdict = "improper"
+
+    def format(self, **fields: Any) -> Message:
+        """Return this message with `fields` substituted."""
+        remedies = [remedy.format(**fields) for remedy in self.remedies]
+        return Message(self.cause.format(**fields), remedies, self.verdict)
+
+
+# The conditions of every model.
+RANK_DEFICIENT = Message(
+    "{design} has {columns} but rank {rank:,}, so some coefficients are not identified."
+)
+TOO_FEW_OBSERVATIONS = Message(
+    "There are too few {noun}: σ and {coefficients} need at least {min_count:,}{prior}, and the "
+    "data have {count:,}.",
+    ["Use fewer terms or more observations."],
+)
+UNBOUNDED_COEFFICIENT = Message(
+    "Only {censored} observations ({rows}) constrain {direction}, and the likelihood does not "
+    "decrease as it diverges.",
+    ["Drop the term or these observations, or merge the level with another."],
+)
+IMPROPER_NU_TAIL = Message(
+    "The prior on ν has infinite mass at large ν, where the likelihood converges to the normal "
+    "likelihood, so the posterior is improper for any data.",
+    ["Use a prior on ν with an integrable tail."],
+)
+TOO_FEW_VIOLATIONS = Message(
+    "One {noun} fits all but so few uncensored observations that, under this prior, the posterior "
+    "has infinite mass near ν = 0."
+)
+
+# Perfect fits.
+_AT_SMALL_SIGMA = "the posterior has infinite mass near σ = 0."
+CONSTANT_RESPONSE = Message(
+    "The response is {value:.15g} in every observation, so the fit is exact and " + _AT_SMALL_SIGMA,
+    ["Check that the response is the intended column."],
+)
+EXACT_FIT = Message(
+    "The fit is exact: all {observations} {predicate}, to rounding error, so " + _AT_SMALL_SIGMA,
+    ["If the response was computed from the predictors, remove those predictors."],
+)
+FIT_OF_INTERVALS = Message(
+    "One {noun} is consistent with all {observations}: it passes through every rounding or "
+    "censoring interval and every point observation, so " + _AT_SMALL_SIGMA,
+    [
+        "Use fewer terms, or more precisely recorded responses. If you passed `resolution`, check "
+        "that it is not too large."
+    ],
+)
+FIT_BY_EFFECTS = Message("{subject} all {observations} {manner}{because}, so " + _AT_SMALL_SIGMA)
+FIT_OF_SCALE_LEVEL = Message(
+    "In the model of log σ, {level} has {observations} ({rows}), and {subject} {pronoun} {manner}. "
+    "The posterior has infinite mass as that level's σ → 0.",
+    ["In the model of log σ, merge this level with another, or drop the term."],
+)
+
+# The conditions of a scale model.
+FIT_OF_SCALE_ROWS = Message(
+    "The model of log σ can send σ to 0 in {observations} alone ({rows}), which {subject} "
+    "{manner}. The posterior has infinite mass there.",
+    [
+        "In the model of log σ, use fewer terms, merge small levels, or transform a predictor that "
+        "has extreme values."
+    ],
+)
+UNBOUNDED_SCALE = Message(
+    "The σ of {level} ({rows}) has too few uncensored observations: the likelihood does not "
+    "decrease as it goes to infinity."
+)
+TOO_FEW_FOR_SCALE_MODEL = Message(
+    "{observations} are too few for {column_count:,} coefficients of the location and of log σ: "
+    "under this prior, the posterior has infinite mass near ν = 0."
+)
+
+# The conditions of group effects.
+_AT_LARGE_TAU = "so the posterior has infinite mass at large values of the standard deviation τ."
+_UNIDENTIFIED_VARIANCE = "The likelihood does not depend on their variance, " + _AT_LARGE_TAU
+_DROP_TERM = "Drop {terms} from the formula."
+_USE_PROPER_TAU_PRIOR = "Give τ a proper prior, such as pm.HalfNormal or pm.HalfCauchy."
+DEPENDENT_COVARIATES = Message(
+    "The columns of {terms} are zero or linearly dependent, so the covariance of its effects is "
+    "not identified.",
+    ["Drop the redundant columns from that term."],
+)
+SPANNED_EFFECTS = Message(
+    "The columns of X span the effects of {terms}. " + _UNIDENTIFIED_VARIANCE,
+    [_DROP_TERM, "Or drop the fixed terms that distinguish the levels of {factor!r}."],
+)
+SINGLE_LEVEL = Message(
+    "{factor!r} has one level, so the columns of X span the effects of {terms}. "
+    + _UNIDENTIFIED_VARIANCE,
+    [_DROP_TERM],
+)
+CENSORED_LEVELS = Message(
+    "The levels {levels} of {terms} have only censored observations, and too few other levels "
+    "remain, " + _AT_LARGE_TAU,
+    [_DROP_TERM],
+)
+IMPROPER_AT_SMALL_TAU = Message(
+    "The prior on the standard deviation τ of {terms} has infinite mass near τ = 0, as a flat "
+    "prior on log τ does. The likelihood is positive at τ = 0, so the posterior is improper for "
+    "any data.",
+    [_USE_PROPER_TAU_PRIOR],
+)
+IMPROPER_AT_LARGE_TAU = Message(
+    "The effects of {terms} add {increase} to the rank of X, and this improper prior on τ needs "
+    "more than {exponent:g}, " + _AT_LARGE_TAU,
+    [_USE_PROPER_TAU_PRIOR, "Drop the effects of {terms}, or make them coefficients."],
+)
+IMPROPER_AT_LARGE_SIGMA = Message(
+    "The improper priors on σ and τ need more than {exponent:g} residual degrees of freedom, and "
+    "the data have {df:g}, so the posterior has infinite mass at large σ and τ.",
+    [_USE_PROPER_TAU_PRIOR],
+)
+
+# The limits of the theory.
+UNDECIDED_AT_SMALL_NU = Message(
+    "It is undecided whether the posterior has finite mass near ν = 0.", verdict="not refuted"
+)
+DEPENDS_ON_SIGMA_MOMENTS = Message(
+    "There are fewer uncensored observations than coefficients, so propriety depends on the "
+    "moments of the prior on σ.",
+    verdict="not refuted",
+)
+NO_GROUP_CERTIFICATE = Message(
+    "A search found no violation, but no sufficient condition is known for group effects with "
+    "{feature}.",
+    verdict="not refuted",
+)
+UNSUPPORTED_SCALE_PRIOR = Message(
+    "Propriety conditions are known only for a flat prior (a = 1) or a normal prior on the "
+    "coefficients of log σ.",
+    verdict="unknown",
+)
+SCALE_WITHOUT_INTERCEPT = Message(
+    "Propriety conditions are known only for a model of log σ with an intercept.", verdict="unknown"
+)
+
+# The objections to an automatic lower bound on ν.
+NU_MIN_TOO_HIGH = (
+    "An automatic lower bound on ν would be {bound}, so high that the bound would determine the "
+    "result."
+)
+POINT_MASS = (
+    "A lower bound on ν would make it proper, but with so many equal responses, t errors would "
+    "shrink every slope towards 0."
+)
 
 
 def format_count(count: int, noun: str) -> str:
@@ -48,84 +201,69 @@ def get_tie_predicate(observations: Observations) -> str:
     return "have the same response" + " minus offset" * (observations.offset is not None)
 
 
-def describe_unsupported_model(spec: RegressionSpec) -> str:
-    """Describe a model to which no rule applies."""
-    return (
-        f"No propriety conditions are known for the family {type(spec.family).__name__} with the "
-        f"parameters {', '.join(spec.parameter_names)}, so the posterior may be improper."
+def _format_terms(terms: Sequence[str], column_indices: IndexArray) -> str:
+    return format_list(repr(terms[j]) for j in column_indices.tolist())
+
+
+def format_effects(observations: Observations, columns: ColumnSet) -> str:
+    """Format the group-effect `columns` as the terms of a formula."""
+    names: dict[int, list[str]] = {}
+    for k, j in columns:
+        name = observations.groups[k].column_names[j]
+        names.setdefault(k, []).append("1" if name == "Intercept" else name)
+    return " + ".join(
+        f"({'0 + ' * ('1' not in term_names)}{' + '.join(term_names)} | "
+        f"{observations.groups[k].factor})"
+        for k, term_names in names.items()
     )
 
 
-def describe_nu_support(problem: ProprietyProblem, finding: Finding) -> str:
-    """Describe why ν is not bounded above the ν* of `finding`."""
-    if effect := finding.nu_min_effect:
-        return (
-            "A lower bound on ν would make it proper, but the bound would determine the result: "
-            f"{_describe_nu_min_effect(effect)}."
-        )
-    if finding.is_suggested_nu_min_too_high:
-        return (
-            f"An automatic lower bound on ν would be {format_nu_min(finding.suggested_nu_min)}, "
-            "so high that the bound would determine the result."
-        )
-    if finding.has_point_mass:
-        return (
-            "A lower bound on ν would make it proper, but with so many equal responses, t errors "
-            "would shrink every slope towards 0."
-        )
-    nu_lower = problem.truncate_nu_prior(finding.nu_min).lower
-    if finding.nu_min == nu_lower > 0:
-        return f"The lower bound on ν, {nu_lower:g}, does not exceed that threshold."
-    if not problem.is_nu_unknown:
-        return f"nu={nu_lower:g} does not exceed that threshold."
-    return f"The support of the prior on ν ({problem.spec.prior}) starts at {nu_lower:g}."
-
-
-def _describe_nu_min_effect(effect: NuMinEffect) -> str:
-    if len(effect.before) == 1:
-        statistic, template = "median", "{:.3g}"
-    else:
-        statistic, template = "95% credible interval", "({:.4g}, {:.4g})"
-    return (
-        f"raising nu_min from {format_nu_min(effect.nu_min)} to "
-        f"{format_nu_min(effect.raised_nu_min)} moves the {statistic} of {effect.parameter} from "
-        f"{template.format(*effect.before)} to {template.format(*effect.after)}"
-    )
-
-
-def describe_singularity(
-    spec: RegressionSpec, report: ProprietyReport, violation_count: float
+def format_direction(
+    observations: Observations, row_indices: IndexArray, column_indices: IndexArray
 ) -> str:
-    """Describe a support of ν that starts too near the ν* of `report` to be sampled."""
-    threshold = report.nu_threshold
-    safe_nu = threshold + compute_nu_margin(violation_count)
-    return (
-        f"ν can be {spec.nu_prior.lower:.6g}, and the posterior is improper at {threshold:.6g}. "
-        "So near that threshold, some of its mass lies at values of σ too small to sample, and "
-        f"the draws omit it. Keep ν above {format_nu_min(safe_nu)}."
+    """Name the coefficients `column_indices`, whose divergence moves the rows `row_indices`."""
+    terms = observations.terms
+    if len(column_indices) == 1:
+        return f"the coefficient of {_format_terms(terms, column_indices)}"
+    is_zero = ~observations.X[np.ix_(row_indices, column_indices)].any(axis=0)
+    if is_zero.sum() == len(column_indices) - 1:
+        return f"the reference level (for {_format_terms(terms, column_indices[is_zero])})"
+    return f"a combination of {_format_terms(terms, column_indices)}"
+
+
+def describe_unbounded_coefficient(
+    observations: Observations, row_indices: IndexArray, column_indices: IndexArray
+) -> Message:
+    """Describe a direction of recession that violates no observation."""
+    sides = np.asarray(observations.censored)
+    labels = {(LEFT,): "left-censored", (RIGHT,): "right-censored"}
+    message = UNBOUNDED_COEFFICIENT.format(
+        censored=labels.get(tuple(np.unique(sides[row_indices])), "censored"),
+        rows=format_rows(observations.index, row_indices),
+        direction=format_direction(observations, row_indices, column_indices),
+    )
+    return message._replace(remedies=TOO_FEW_OBSERVATIONS.remedies) if sides.all() else message
+
+
+def describe_too_few_observations(spec: RegressionSpec, count: int, min_count: int) -> Message:
+    """Describe data with `count` uncensored observations, where `min_count` are needed."""
+    return TOO_FEW_OBSERVATIONS.format(
+        noun="observations" if count == spec.observations.n else "uncensored observations",
+        coefficients=format_count(spec.observations.p, "coefficient"),
+        min_count=min_count,
+        prior="" if spec.prior.a == 1 else f" under a prior with a = {spec.prior.a:g}",
+        count=count,
     )
 
 
-def _format_terms(observations: Observations, column_indices: IndexArray) -> str:
-    return format_list(repr(observations.terms[j]) for j in column_indices)
-
-
-def describe_rank_deficiency(observations: Observations, decomposition: RankDecomposition) -> str:
-    """Describe a design matrix with linearly dependent columns."""
-    return (
-        f"X has {format_count(observations.p, 'column')} but rank {decomposition.rank:,}, so "
-        "some coefficients are not identified."
-    )
-
-
-def describe_column_remedies(
-    observations: Observations, decomposition: RankDecomposition
-) -> list[str]:
-    """Describe each linear dependency in `decomposition` and how to remove it."""
-    dependent_indices = np.setdiff1d(np.arange(observations.p), decomposition.columns)
+def describe_rank_deficiency(
+    name: str, matrix: FloatArray, terms: Sequence[str], decomposition: RankDecomposition
+) -> Message:
+    """Describe each linear dependency among the columns of `matrix`, and how to remove it."""
+    dependent_indices = np.setdiff1d(np.arange(matrix.shape[1]), decomposition.columns)
     is_zero = np.count_nonzero(decomposition.null_space, axis=0) == 1
-    is_interaction = np.array([":" in observations.terms[j] for j in dependent_indices])
-    descriptions = []
+    is_interaction = np.array([":" in terms[j] for j in dependent_indices.tolist()])
+    remedies = []
     for mask, remedy in (
         (~is_interaction, "Drop any such term. Centering, for example, maps a constant to zero."),
         (
@@ -135,107 +273,21 @@ def describe_column_remedies(
         ),
     ):
         if len(zero_indices := dependent_indices[is_zero & mask]):
+            subject = _format_terms(terms, zero_indices)
             verb = "is" if len(zero_indices) == 1 else "are"
-            terms = _format_terms(observations, zero_indices)
-            descriptions.append(f"{terms} {verb} zero in every observation. {remedy}")
+            remedies.append(f"{subject} {verb} zero in every observation. {remedy}")
     nonzero_indices = dependent_indices[~is_zero]
     null_vectors = decomposition.null_space.T[~is_zero][:_MAX_LISTED_DEPENDENCIES]
-    for j, null_vector in zip(nonzero_indices, null_vectors, strict=False):
+    for j, null_vector in zip(nonzero_indices.tolist(), null_vectors, strict=False):
         other_indices = np.setdiff1d(np.flatnonzero(null_vector), j)
-        relation = _describe_relation(observations.X, j, other_indices)
-        descriptions.append(
-            f"{observations.terms[j]!r} is {relation} "
-            f"{_format_terms(observations, other_indices)}: drop one of them."
-        )
+        relation = "a combination of"
+        if len(other_indices) == 1:
+            is_equal = np.array_equal(matrix[:, j], matrix[:, other_indices[0]])
+            relation = "equal to" if is_equal else "a multiple of"
+        other_terms = _format_terms(terms, other_indices)
+        remedies.append(f"{terms[j]!r} is {relation} {other_terms}: drop one of them.")
     if len(unlisted_indices := nonzero_indices[_MAX_LISTED_DEPENDENCIES:]):
-        descriptions.append(f"The same applies to {_format_terms(observations, unlisted_indices)}.")
-    return descriptions
-
-
-def _describe_relation(X: FloatArray, column_index: int, other_indices: IndexArray) -> str:
-    if len(other_indices) > 1:
-        return "a combination of"
-    is_equal = np.array_equal(X[:, column_index], X[:, other_indices[0]])
-    return "equal to" if is_equal else "a multiple of"
-
-
-def _has_constant_response(observations: Observations) -> bool:
-    return observations.offset is None and bool(np.ptp(observations.y) == 0)
-
-
-def describe_perfect_fit(observations: Observations) -> str:
-    """Describe a hyperplane that fits all `observations`."""
-    count = format_count(observations.n, "observation")
-    consequence = "the posterior has infinite mass near σ = 0."
-    if not observations.is_point.all():
-        return (
-            f"One {get_fit_noun(observations)} is consistent with all {count}: it passes through "
-            f"every rounding or censoring interval and every point observation, so {consequence}"
-        )
-    if _has_constant_response(observations):
-        return (
-            f"The response is {observations.y[0]:.15g} in every observation, so the fit is exact "
-            f"and {consequence}"
-        )
-    return (
-        f"The fit is exact: all {count} {get_tie_predicate(observations)}, to rounding error, so "
-        f"{consequence}"
-    )
-
-
-def describe_perfect_fit_remedy(observations: Observations) -> str:
-    """Describe the change to the formula or data that removes an exact fit of all observations."""
-    if not observations.is_point.all():
-        return (
-            "Use fewer terms, or more precisely recorded responses. If you passed `resolution`, "
-            "check that it is not too large."
-        )
-    if _has_constant_response(observations):
-        return "Check that the response is the intended column."
-    return "If the response was computed from the predictors, remove those predictors."
-
-
-def describe_direction(observations: Observations, cone: RecessionCone) -> str:
-    """Name the coefficients that diverge in `cone`."""
-    columns = cone.column_indices
-    if len(columns) == 1:
-        return f"the coefficient of {_format_terms(observations, columns)}"
-    zero_columns = columns[~observations.X[np.ix_(cone.row_indices, columns)].any(axis=0)]
-    if len(zero_columns) == len(columns) - 1:
-        return f"the reference level (for {_format_terms(observations, zero_columns)})"
-    return f"a combination of {_format_terms(observations, columns)}"
-
-
-def describe_recession_cone(observations: Observations, cone: RecessionCone) -> str:
-    """Describe the infinite mass as β diverges in `cone`."""
-    direction = describe_direction(observations, cone)
-    rows = format_rows(observations.index, cone.row_indices)
-    if cone.violation_count:
-        return (
-            f"Censored observations are the main constraint on {direction} ({rows}). Its "
-            f"divergence contradicts only {format_count(cone.violation_count, 'observation')}, so "
-            f"the posterior is improper unless ν > {cone.threshold:.3g}."
-        )
-    sides = frozenset(np.asarray(observations.censored)[cone.row_indices].tolist())
-    labels = {frozenset([LEFT]): "left-censored", frozenset([RIGHT]): "right-censored"}
-    return (
-        f"Only {labels.get(sides, 'censored')} observations ({rows}) constrain {direction}, and "
-        "the likelihood does not decrease as it diverges."
-    )
-
-
-def describe_ties(observations: Observations, tied_indices: IndexArray, threshold: float) -> str:
-    """Describe the exact fit of `tied_indices`, whose ν* is `threshold`."""
-    point_count = int(observations.is_point.sum())
-    noun = "observations" if point_count == observations.n else "point observations"
-    predicate = get_tie_predicate(observations)
-    value = find_majority_response(observations, tied_indices)
-    if value is not None and (observations.y[tied_indices] == value).all():
-        suffix = "" if is_location_model(observations) else f" and {predicate}"
-        predicate = f"have the response {value:.15g}{suffix}"
-    rows = format_rows(observations.index, tied_indices)
-    return (
-        f"{len(tied_indices):,} of the {point_count:,} {noun} {predicate} ({rows}). The likelihood "
-        f"is unbounded as σ → 0 at that {get_fit_noun(observations)}, so the posterior is "
-        f"improper unless ν > {threshold:.3g}."
-    )
+        remedies.append(f"The same applies to {_format_terms(terms, unlisted_indices)}.")
+    columns = format_count(matrix.shape[1], "column")
+    message = RANK_DEFICIENT.format(design=name, columns=columns, rank=decomposition.rank)
+    return message._replace(remedies=remedies)

@@ -15,6 +15,7 @@ from itertools import combinations, islice
 
 import numpy as np
 
+from jeffreys_t.guard.findings import Singularity
 from jeffreys_t.guard.rank import (
     RankDecomposition,
     decompose_rank,
@@ -36,17 +37,6 @@ _SOLVER_TOLERANCE = _LEVERAGE_TOLERANCE = 1e-6
 
 
 @dataclass(frozen=True)
-class RecessionCone:
-    """The cone with the highest ν* found."""
-
-    row_indices: IndexArray  # The observations whose fitted values change.
-    column_indices: IndexArray  # The coefficients that diverge.
-    violation_count: int  # j + m
-    threshold: float
-    max_threshold: int  # An upper bound on the threshold of every cone.
-
-
-@dataclass(frozen=True)
 class _CandidateCone:
     slopes: FloatArray  # In one direction in the interior of the cone.
     dimension: int
@@ -65,7 +55,7 @@ class _CandidateCone:
 
 def find_worst_recession_cone(
     observations: Observations, uncensored_indices: IndexArray, decomposition: RankDecomposition
-) -> RecessionCone:
+) -> Singularity:
     """Search for the cone with the highest ν*.
 
     X has full rank, and `decomposition` is that of its rank-deficient `uncensored_indices`.
@@ -98,9 +88,11 @@ def find_worst_recession_cone(
     )
     unchanged_indices = np.setdiff1d(np.append(uncensored_indices, row_indices), changed_indices)
     null_space = decompose_rank(X, unchanged_indices, absorption).null_space
-    column_indices = np.flatnonzero(null_space.any(axis=1))
-    return RecessionCone(
-        changed_indices, column_indices, worst.violation_count, worst.threshold, nullity
+    return Singularity(
+        worst.threshold,
+        worst.violation_count,
+        diverging_indices=changed_indices,
+        diverging_columns=np.flatnonzero(null_space.any(axis=1)),
     )
 
 

@@ -1,4 +1,7 @@
-"""Select and rank the changes that resolve a refusal. docs/remedies.md lists the rules."""
+"""Select and rank the changes that resolve a refusal. docs/remedies.md lists the rules.
+
+The description of a remedy with options has an `{action}` field, which `format_remedy` fills.
+"""
 
 import math
 from dataclasses import replace
@@ -8,17 +11,20 @@ import numpy as np
 
 from jeffreys_t import priors
 from jeffreys_t.families import Normal
-from jeffreys_t.guard.findings import MAX_AUTOMATIC_THRESHOLD, Finding
-from jeffreys_t.guard.problem import ProprietyProblem
-from jeffreys_t.guard.remedy_options import Censoring, Rounding, Suggestion
+from jeffreys_t.guard import messages
+from jeffreys_t.guard.explanation import format_scale_level
+from jeffreys_t.guard.findings import MAX_AUTOMATIC_THRESHOLD, Finding, Singularity
+from jeffreys_t.guard.remedy_options import ArrayOption
+from jeffreys_t.guard.report import Remedy
+from jeffreys_t.guard.rule import ProprietyRule
+from jeffreys_t.guard.scale_model.rule import ScaleModelRule
 from jeffreys_t.guard.tie_patterns import (
     find_limits,
+    has_point_mass,
     infer_resolution,
     is_derived_response,
-    is_explained_by_rounding,
 )
 from jeffreys_t.observations import LEFT
-from jeffreys_t.utils.typing import IndexArray
 
 # Below this bound the sampler can fail, and the Jeffreys-rule prior has poor coverage.
 _MIN_NU_MIN = 1.0
@@ -29,166 +35,182 @@ _DOMINANT_TIES_THRESHOLD = 0.5
 _MAX_STEPS_IN_IQR = 50
 _MIN_UNCENSORED_VALUE_COUNT = 3
 _MIN_UNCENSORED_ROWS_PER_PARAMETER = 3
+_SIDE_NAMES = np.array(["none", "right", "left"], object)  # Indexed by 0, RIGHT and LEFT.
 
 
-def suggest_for_nu_threshold(problem: ProprietyProblem, finding: Finding) -> list[Suggestion]:
+def suggest_remedies(
+    rule: ProprietyRule, finding: Finding, message: messages.Message
+) -> list[Remedy]:
+    """Rank the remedies for `finding`, a refusal that `message` explains."""
+    remedies = []
+    if finding.depends_on_nu_min:
+        remedies = _suggest_for_nu_threshold(rule, finding)
+    elif rule.has_improper_nu_tail or rule.spec.log_sigma_exponent > 0:
+        remedies = _suggest_default_prior(rule)
+    remedies += map(Remedy, message.remedies)
+    if isinstance(rule, ScaleModelRule) and (finding.depends_on_nu_min or not finding.message):
+        remedies += _suggest_for_scale_model(rule, finding)
+    return remedies
+
+
+def _suggest_for_scale_model(rule: ScaleModelRule, finding: Finding) -> list[Remedy]:
+    """Suggest a simpler model of log σ, unless a constant σ has as high a ν*."""
+    constant_rule, remedies = rule.remove_scale_design(), []
+    if 0 < finding.nu_threshold <= constant_rule.evaluate_conditions(0).nu_threshold:
+        return []
+    if 0 < finding.nu_threshold < math.inf:  # The message of a perfect fit has this remedy.
+        is_level = format_scale_level(rule, finding.singularity)
+        message = messages.FIT_OF_SCALE_LEVEL if is_level else messages.FIT_OF_SCALE_ROWS
+        remedies = [Remedy(text) for text in message.remedies]
+    text = "If one σ for all observations is adequate, {action}."
+    return remedies + _check_remedy(text, {"sigma": None}, constant_rule)
+
+
+def _suggest_for_nu_threshold(rule: ProprietyRule, finding: Finding) -> list[Remedy]:
     """Rank the remedies for `finding`, a refusal that a lower bound on ν could resolve."""
-    observations, tied_indices = problem.observations, finding.exact_fit_indices
-    tied_count, scope = len(tied_indices), finding.shrinking_indices
-    scope = np.arange(observations.n) if scope is None else scope
-    ties_dominate = tied_count > 0 and (
-        finding.nu_min_effect is not None
-        or finding.has_point_mass
-        or tied_count - observations.p >= _DOMINANT_TIES_THRESHOLD * (len(scope) - tied_count)
-    )
+    observations, singularity = rule.observations, finding.singularity
+    tied_indices, scope = singularity.exact_fit_indices, singularity.shrinking_indices
+    if singularity.effect_columns and has_point_mass(observations, tied_indices):
+        singularity = singularity._replace(effect_columns=())  # The effects are not the cause.
+    involves_effects, tied_count = bool(singularity.effect_columns), len(tied_indices)
+    untied_count = (observations.n if scope is None else len(scope)) - tied_count
+    is_dominant = tied_count - observations.p >= _DOMINANT_TIES_THRESHOLD * untied_count
+    if tied_count and not involves_effects and (is_dominant or finding.has_dominant_ties):
+        remedies = _suggest_for_ties(rule, singularity) + _suggest_normal(rule)
+        # With a point mass at a limit, t errors shrink every slope towards 0 at any moderate ν.
+        if not find_limits(observations, tied_indices):
+            remedies += _suggest_nu_bound(rule, finding, is_assumption=True)
+        separate = Remedy("If the tied observations are a separate group, model them separately.")
+        return [*remedies, separate]
+    remedies = _suggest_nu_bound(rule, finding)
     # Such a prior is improper without any ties, so a few of them are not the cause.
-    prior_is_cause = problem.log_sigma_exponent < 0
-    ties_are_cause = ties_dominate or (tied_count > 0 and not prior_is_cause)
-    for_data = _suggest_for_ties(problem, tied_indices, scope) if ties_are_cause else []
-    if not ties_dominate:
-        for_prior = suggest_default_prior(problem) if prior_is_cause else []
-        for_nu = _suggest_nu_bound(problem, finding)
-        return [*for_data, *for_nu, *for_prior, *_suggest_normal(problem)]
-    suggestions = [*for_data, *_suggest_normal(problem)]
-    # With a point mass at a limit, t errors shrink every slope towards 0 at any moderate ν.
-    if not find_limits(observations, tied_indices):
-        suggestions += _suggest_nu_bound(problem, finding, is_assumption=True)
-    separate = Suggestion("If the tied observations are a separate group, model them separately.")
-    return [*suggestions, separate]
+    if rule.log_sigma_exponent < 0:
+        return remedies + _suggest_default_prior(rule) + _suggest_normal(rule)
+    has_ties = singularity.exact_fit_count > singularity.rank if involves_effects else tied_count
+    for_ties = _suggest_for_ties(rule, singularity) if has_ties else []
+    if involves_effects and finding.nu_threshold >= MAX_AUTOMATIC_THRESHOLD:
+        return for_ties + _suggest_normal(rule) + remedies  # The bound would determine the result.
+    return for_ties + remedies + _suggest_normal(rule)
 
 
-def _suggest_for_ties(
-    problem: ProprietyProblem, tied_indices: IndexArray, scope: IndexArray
-) -> list[Suggestion]:
-    """Suggest the observation model that explains the ties among the rows `scope`, if any."""
-    observations = problem.observations
+def _suggest_for_ties(rule: ProprietyRule, singularity: Singularity) -> list[Remedy]:
+    """Suggest the observation model that explains the ties of `singularity`, if one does."""
+    observations, tied_indices = rule.observations, singularity.exact_fit_indices
     responses = observations.y[observations.is_point]
-    if is_derived_response(observations, tied_indices):
-        return [
-            Suggestion(
-                "The response is a linear function of the predictors in most observations. If it "
-                "was computed from them, remove those predictors."
-            )
-        ]
+    if not singularity.effect_columns and is_derived_response(observations, tied_indices):
+        text = (
+            "The response is a linear function of the predictors in most observations. If it was "
+            "computed from them, remove those predictors."
+        )
+        return [Remedy(text)]
     if observations.is_point.all() and len(np.unique(responses)) == 2:
-        return [Suggestion("The response has two values: use a binary model, such as logistic.")]
+        model = "mixed model" if observations.groups else "model"
+        return [Remedy(f"The response has two values: use a binary {model}, such as logistic.")]
     step = infer_resolution(responses)
     if limits := find_limits(observations, tied_indices):
-        return suggest_censoring(problem, limits, step)
-    scope_ties = np.searchsorted(scope, tied_indices)
-    if not (step and is_explained_by_rounding(observations.select_rows(scope), scope_ties, step)):
+        return _suggest_censoring(rule, limits, step)
+    if not (step and rule.is_explained_by_rounding(singularity, step)):
         return []
-    rounded_problem, options = apply_rounding(problem, step)
+    rounded_rule, options = _apply_rounding(rule, step)
     text = f"The responses are recorded in steps of {step:.6g}. If they were rounded, {{action}}."
-    return check_suggestion(text, options, rounded_problem)
+    return _check_remedy(text, options, rounded_rule)
 
 
-def suggest_censoring(
-    problem: ProprietyProblem, limits: dict[int, float], step: float
-) -> list[Suggestion]:
+def _suggest_censoring(rule: ProprietyRule, limits: dict[int, float], step: float) -> list[Remedy]:
     """Suggest censoring at `limits`, if the remaining observations identify the model."""
-    observations = problem.observations
-    has_censoring = observations.censored is not None
-    sides = np.zeros(observations.n, np.int8)
+    observations = rule.observations
+    sides, source = np.zeros(observations.n, np.int8), '"none"'
     if observations.censored is not None:
-        sides[:] = observations.censored
+        sides, source = observations.censored.copy(), "censored"
     for side, limit in limits.items():
         sides[(observations.y == limit) & (sides == 0)] = side
+        source = f'np.where(y == {repr(limit).removesuffix(".0")}, "{_SIDE_NAMES[side]}", {source})'
     responses = observations.y[sides == 0]
     if len(np.unique(responses)) < _MIN_UNCENSORED_VALUE_COUNT:
         return []
     if len(responses) < _MIN_UNCENSORED_ROWS_PER_PARAMETER * (observations.p + 2):
         return []
-    censored_problem = problem.replace_spec(observations=replace(observations, censored=sides))
-    options = {"censored": Censoring(sides, limits, has_censoring)}
+    censored_rule = rule.replace_spec(observations=replace(observations, censored=sides))
+    options = {"censored": ArrayOption(_SIDE_NAMES[sides], source)}
     condition = "If " + " and ".join(
         f"{limit:.15g} is a censoring limit for {'lower' if side == LEFT else 'higher'} values"
         for side, limit in limits.items()
     )
     text = condition + ", {action}, with y the response."
-    if censored_problem.recession_cone:  # Under t errors, censoring barely bounds a coefficient.
-        return _suggest_normal(censored_problem, text, options)
-    suggestions = check_suggestion(text, options, censored_problem)
-    suggestions = suggestions or _suggest_normal(censored_problem, text, options)
+    if censored_rule.recession_cone:  # Under t errors, censoring barely bounds a coefficient.
+        return _suggest_normal(censored_rule, text, options)
+    remedies = _check_remedy(text, options, censored_rule)
+    remedies = remedies or _suggest_normal(censored_rule, text, options)
     # Rounding matters only where it ties a substantial fraction of the uncensored observations.
     is_coarse = _MAX_STEPS_IN_IQR * step >= np.ptp(np.quantile(responses, [0.25, 0.75]))
     if step and is_coarse and 2 * len(np.unique(responses)) <= len(responses):
-        rounded_problem, rounding = apply_rounding(censored_problem, step)
+        rounded_rule, rounding = _apply_rounding(censored_rule, step)
         rounded_text = condition + ", and the others were rounded, {action}, with y the response."
-        suggestions[:0] = check_suggestion(rounded_text, options | rounding, rounded_problem)
-    return suggestions
+        remedies[:0] = _check_remedy(rounded_text, options | rounding, rounded_rule)
+    return remedies
 
 
-def apply_rounding(
-    problem: ProprietyProblem, step: float
-) -> tuple[ProprietyProblem, dict[str, Any]]:
-    """Set each zero resolution to `step`; return the changed problem and the keyword."""
-    observations = problem.observations
+def _apply_rounding(rule: ProprietyRule, step: float) -> tuple[ProprietyRule, dict[str, Any]]:
+    """Set each zero resolution to `step`; return the changed rule and the keyword."""
+    observations = rule.observations
     resolution = np.full(observations.n, step)
     if observations.resolution is not None:
         resolution = np.where(observations.resolution > 0, observations.resolution, step)
-    options = {"resolution": step if (resolution == step).all() else Rounding(resolution, step)}
-    return problem.replace_spec(observations=replace(observations, resolution=resolution)), options
+    mixed = ArrayOption(resolution, f"np.where(resolution > 0, resolution, {step:.6g})")
+    options = {"resolution": step if (resolution == step).all() else mixed}
+    return rule.replace_spec(observations=replace(observations, resolution=resolution)), options
 
 
-def suggest_default_prior(problem: ProprietyProblem) -> list[Suggestion]:
+def _suggest_default_prior(rule: ProprietyRule) -> list[Remedy]:
     """Suggest the independence Jeffreys prior, if the guard accepts it."""
-    prior = priors.Independence() if problem.is_nu_unknown else replace(problem.spec.prior, a=1.0)
+    prior = priors.Independence() if rule.is_nu_unknown else replace(rule.spec.prior, a=1.0)
     text, options = "To use the independence Jeffreys prior, {action}.", {"prior": "independence"}
-    return check_suggestion(text, options, problem.replace_spec(prior=prior))
-
-
-def suggest_constant_scale(constant_problem: ProprietyProblem) -> list[Suggestion]:
-    """Suggest `constant_problem`, which has no scale design, if the guard accepts it."""
-    text = "If one σ for all observations is adequate, {action}."
-    return check_suggestion(text, {"sigma": None}, constant_problem)
+    return _check_remedy(text, options, rule.replace_spec(prior=prior))
 
 
 def _suggest_normal(
-    problem: ProprietyProblem,
+    rule: ProprietyRule,
     text: str = "If normal errors are adequate, {action}: ties do not affect them, outliers do.",
     options: dict[str, Any] | None = None,
-) -> list[Suggestion]:
+) -> list[Remedy]:
     """Suggest normal errors together with `options`, if the guard accepts them."""
-    prior = priors.Normal(a=problem.spec.prior.a)
-    normal_problem = problem.replace_spec(family=Normal(), prior=prior, nu_min=0.0)
-    if normal_problem.decide_verdict().verdict == "improper":
+    prior = priors.Normal(a=rule.spec.prior.a)
+    normal_rule = rule.replace_spec(family=Normal(), prior=prior, nu_min=0.0)
+    if normal_rule.decide_verdict().verdict == "improper":
         return []
-    return [Suggestion(text, (options or {}) | {"family": "normal"})]
+    return [Remedy(text, (options or {}) | {"family": "normal"})]
 
 
 def _suggest_nu_bound(
-    problem: ProprietyProblem, finding: Finding, is_assumption: bool = False
-) -> list[Suggestion]:
+    rule: ProprietyRule, finding: Finding, is_assumption: bool = False
+) -> list[Remedy]:
     """Suggest a higher fixed ν or `nu_min`, as prior knowledge if `is_assumption`."""
     bound = _choose_nu_bound(finding)
-    options = _get_nu_options(problem, bound) if bound <= _MAX_NU_MIN else {}
+    options = _get_nu_options(rule, bound) if bound <= _MAX_NU_MIN else {}
     if not options:
         return []
     if "nu" in options:
-        return [Suggestion("Fix ν at a higher value: {action}.", options)]
+        return [Remedy("Fix ν at a higher value: {action}.", options)]
     if is_assumption or finding.nu_threshold >= MAX_AUTOMATIC_THRESHOLD:
         text = f"If you know on other grounds that ν is above {bound:g}, {{action}}."
-        return [Suggestion(text, options)]
-    return [Suggestion("Give ν a lower bound: {action}.", options)]
+        return [Remedy(text, options)]
+    return [Remedy("Give ν a lower bound: {action}.", options)]
 
 
-def check_suggestion(
-    text: str, options: dict[str, Any], changed_problem: ProprietyProblem
-) -> list[Suggestion]:
-    """Suggest `options`, with a bound on ν if `changed_problem` needs one, unless that is high."""
-    finding = changed_problem.decide_verdict()
+def _check_remedy(text: str, options: dict[str, Any], changed_rule: ProprietyRule) -> list[Remedy]:
+    """Suggest `options`, with a bound on ν if `changed_rule` needs one, unless that is high."""
+    finding = changed_rule.decide_verdict()
     is_accepted = finding.verdict != "improper"
     # An automatic bound above ties can still be refused after sampling; an explicit one cannot.
     if is_accepted and finding.nu_threshold <= 0:
-        return [Suggestion(text, options)]
+        return [Remedy(text, options)]
     if not finding.depends_on_nu_min:
         return []
     bound = _choose_nu_bound(finding)
-    if is_accepted and changed_problem.spec.nu_prior.lower >= bound:
-        return [Suggestion(text, options)]
-    nu_options = _get_nu_options(changed_problem, bound) if bound < MAX_AUTOMATIC_THRESHOLD else {}
-    return [Suggestion(text, options | nu_options)] if nu_options else []
+    if is_accepted and changed_rule.spec.nu_prior.lower >= bound:
+        return [Remedy(text, options)]
+    nu_options = _get_nu_options(changed_rule, bound) if bound < MAX_AUTOMATIC_THRESHOLD else {}
+    return [Remedy(text, options | nu_options)] if nu_options else []
 
 
 def _choose_nu_bound(finding: Finding) -> float:
@@ -197,11 +219,11 @@ def _choose_nu_bound(finding: Finding) -> float:
     return math.ceil(round(10 * bound, 6)) / 10
 
 
-def _get_nu_options(problem: ProprietyProblem, bound: float) -> dict[str, Any]:
+def _get_nu_options(rule: ProprietyRule, bound: float) -> dict[str, Any]:
     """Get the keyword that keeps ν at or above `bound`, or none if the guard would refuse it."""
-    nu_prior = problem.spec.nu_prior
-    if not problem.is_nu_unknown:
+    nu_prior = rule.spec.nu_prior
+    if not rule.is_nu_unknown:
         return {"nu": bound} if bound > nu_prior.lower else {}
-    if bound > nu_prior.upper or problem.evaluate_conditions(bound).verdict == "improper":
+    if bound > nu_prior.upper or rule.evaluate_conditions(bound).verdict == "improper":
         return {}
     return {"nu_min": bound}

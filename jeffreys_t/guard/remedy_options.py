@@ -1,58 +1,33 @@
-"""Express a suggested change as a `Remedy`: a description, and keywords for the caller's call."""
+"""Express a remedy for the caller: as keywords of its call, or as an edit to its PyMC model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jeffreys_t.guard.report import ProprietyReport, Remedy
-from jeffreys_t.observations import LEFT, RIGHT
 from jeffreys_t.priors import Independence, JeffreysRule, Prior
-from jeffreys_t.utils.typing import BoolArray, FloatArray
-
-_SIDE_NAMES = {LEFT: "left", RIGHT: "right"}
+from jeffreys_t.utils.typing import BoolArray
 
 
-@dataclass(frozen=True, eq=False)
-class Censoring:
-    """The censoring side of every row, after censoring at `limits` (a response for each side)."""
+class ArrayOption(NamedTuple):
+    """An option with a value for each row, and its Python source, in which y is the response."""
 
-    sides: NDArray[np.int8]
-    limits: dict[int, float]
-    extends_existing: bool
+    values: np.ndarray
+    source: str
 
 
-@dataclass(frozen=True, eq=False)
-class Rounding:
-    """The resolution of every row, after setting it to `step` in the rows that had none."""
-
-    resolutions: FloatArray
-    step: float
-
-
-@dataclass(frozen=True, eq=False)
-class Suggestion:
-    """A change to the model. With `options`, `text` has an `{action}` field that names them."""
-
-    text: str
-    options: dict[str, Any] = field(default_factory=dict)
-
-
-def format_remedy(suggestion: Suggestion, accepts_fit_options: bool) -> Remedy:
-    """Format `suggestion` for `fit` if `accepts_fit_options`, else for a hand-written model."""
-    options = dict(suggestion.options)
+def format_remedy(remedy: Remedy, accepts_fit_options: bool) -> Remedy:
+    """Fill the `{action}` field of a `remedy` that has options, for `fit` or for a PyMC model."""
+    options = remedy.options
     if not options:
-        return Remedy(suggestion.text)
+        return remedy
     if not accepts_fit_options:
-        return Remedy(suggestion.text.format(action=_format_model_change(options)))
-    description = suggestion.text.format(action=f"pass {_format_keywords(options)}")
-    if censoring := options.get("censored"):
-        options["censored"] = np.array(["none", "right", "left"], object)[censoring.sides]
-    if isinstance(rounding := options.get("resolution"), Rounding):
-        options["resolution"] = rounding.resolutions
-    return Remedy(description, options)
+        return Remedy(remedy.description.format(action=_format_model_change(options)))
+    arrays = {name: x.values for name, x in options.items() if isinstance(x, ArrayOption)}
+    description = remedy.description.format(action=f"pass {_format_keywords(options)}")
+    return Remedy(description, options | arrays)
 
 
 def replace_remedies(report: ProprietyReport, remedies: Sequence[Remedy]) -> ProprietyReport:
@@ -115,43 +90,29 @@ def _format_list(remedies: Sequence[Remedy]) -> str:
 
 def _format_model_change(options: Mapping[str, Any]) -> str:
     """Describe `options` as an edit to a hand-written PyMC model."""
-    match options:
-        case {"nu_min": bound, **others} if not others:
-            return f"put lower={bound:g} on its prior, with jt.IndependenceJeffreys or pm.Truncated"
-        case {"nu": nu, **others} if not others:
-            return f"set nu={nu:g} in the likelihood"
-        case {"family": _, **others} if not others:
-            return "use pm.Normal as the likelihood"
-        case {"sigma": None, **others}:
-            bound = others.get("nu_min", others.get("nu"))
-            return "give all observations the same σ" + _format_nu_clause(bound)
-    builder = "jt.normal_regression" if "family" in options else "jt.student_t_regression"
-    keywords = {k: v for k, v in options.items() if k not in ("family", "nu", "nu_min")}
     bound = options.get("nu_min", options.get("nu"))
-    return (
-        f"build the model with {builder} and {_format_keywords(keywords)}{_format_nu_clause(bound)}"
-    )
-
-
-def _format_nu_clause(bound: float | None) -> str:
-    return f", keeping ν at or above {bound:g}" if bound else ""
+    nu_clause = f", keeping ν at or above {bound:g}" if bound else ""
+    keywords = {k: v for k, v in options.items() if k not in ("family", "nu", "nu_min")}
+    if "sigma" in keywords:
+        return f"give all observations the same σ{nu_clause}"
+    if keywords:
+        builder = "jt.normal_regression" if "family" in options else "jt.student_t_regression"
+        return f"build the model with {builder} and {_format_keywords(keywords)}{nu_clause}"
+    if "family" in options:
+        return "use pm.Normal as the likelihood"
+    if "nu" in options:
+        return f"set nu={bound:g} in the likelihood"
+    return f"put lower={bound:g} on its prior, with jt.IndependenceJeffreys or pm.Truncated"
 
 
 def _format_keywords(options: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={_format_value(name, value)}" for name, value in options.items())
+    return ", ".join(f"{name}={_format_value(value)}" for name, value in options.items())
 
 
-def _format_value(name: str, value: Any) -> str:
-    """Format the `value` of keyword `name` as Python source, in which y is the response."""
+def _format_value(value: Any) -> str:
     match value:
-        case Censoring():
-            source = "censored" if value.extends_existing else '"none"'
-            for side, limit in value.limits.items():
-                condition = f"y == {repr(limit).removesuffix('.0')}"
-                source = f'np.where({condition}, "{_SIDE_NAMES[side]}", {source})'
-            return source
-        case Rounding():
-            return f"np.where({name} > 0, {name}, {value.step:.6g})"
+        case ArrayOption():
+            return value.source
         case None:
             return "None"
         case str():

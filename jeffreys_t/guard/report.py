@@ -48,8 +48,8 @@ class ProprietyReport:
     remedies
         For a refusal, a `Remedy` for each change that resolves it, best first. Otherwise empty.
     violation_count
-        With a scale model or group effects, the b for which the singularity at ν* decays like
-        σ^(b(ν − ν*)). None if b is n − `n_exact`, and in a loaded fit: it is not saved.
+        The b for which the singularity at ν* decays like σ^(b(ν − ν*)). None if it is not one at
+        σ = 0, and in a loaded fit: it is not saved.
     """
 
     verdict: Verdict

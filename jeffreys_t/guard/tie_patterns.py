@@ -20,7 +20,7 @@ _MAX_EXACT_INTEGER = 1e15
 _GRID_TOLERANCE = 1e-6
 
 
-def find_majority_response(observations: Observations, tied_indices: IndexArray) -> float | None:
+def _find_majority_response(observations: Observations, tied_indices: IndexArray) -> float | None:
     """Return the response that more than half of `tied_indices` have, if there is one."""
     y = observations.y[tied_indices]
     median = float(np.sort(y)[len(y) // 2])
@@ -32,7 +32,7 @@ def find_limits(observations: Observations, tied_indices: IndexArray) -> dict[in
     values, counts = np.unique(observations.y[observations.is_point], return_counts=True)
     if len(values) < 2:
         return {}
-    tied_value = find_majority_response(observations, tied_indices)
+    tied_value = _find_majority_response(observations, tied_indices)
     limits, has_primary_limit = {}, False
     for side, index, neighbor_index in ((LEFT, 0, 1), (RIGHT, -1, -2)):
         fraction, ratio = counts[index] / observations.n, counts[index] / counts[neighbor_index]
@@ -53,7 +53,7 @@ def has_point_mass(observations: Observations, tied_indices: IndexArray) -> bool
     values, counts = np.unique(observations.y[observations.is_point], return_counts=True)
     if len(values) < 3 or not len(tied_indices):
         return False
-    is_tied = values == find_majority_response(observations, tied_indices)
+    is_tied = values == _find_majority_response(observations, tied_indices)
     count, other_counts = counts[is_tied].sum(), counts * ~is_tied
     if is_tied[0] or is_tied[-1]:  # The other limit may have a point mass too.
         other_counts = other_counts[1:-1]

@@ -9,8 +9,7 @@ import numpy as np
 from jeffreys_t import priors
 from jeffreys_t.design.intercept import has_constant_in_span
 from jeffreys_t.families import Normal
-from jeffreys_t.guard import ProprietyReport, assess_propriety
-from jeffreys_t.guard.groups import assess_scale_priors
+from jeffreys_t.guard import ProprietyReport, TauPrior, assess_propriety
 from jeffreys_t.guard.rank import decompose_rank
 from jeffreys_t.model_check.extraction import NuPriorTails
 from jeffreys_t.model_check.graph_analysis import OutsideTheoryError
@@ -200,14 +199,10 @@ def _assess_spec(
     tau_tails: Sequence[TailBehavior],
     beta_is_proper: bool = False,
 ) -> ProprietyReport:
-    if tau_tails:
-        return assess_scale_priors(
-            spec,
-            [x.exponent_at_zero for x in tau_tails],
-            [x.is_proper for x in tau_tails],
-            beta_is_proper=beta_is_proper,
-            sigma_power=sigma_power,
-        )
     return assess_propriety(
-        spec, beta_is_proper=beta_is_proper, sigma_power=sigma_power, accepts_fit_options=False
+        spec,
+        beta_is_proper=beta_is_proper,
+        sigma_power=sigma_power,
+        tau_priors=tuple(TauPrior(x.exponent_at_zero, x.is_proper) for x in tau_tails),
+        accepts_fit_options=False,
     )

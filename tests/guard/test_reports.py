@@ -11,7 +11,6 @@ from jeffreys_t.guard import (
     ImproperPosteriorError,
     NuMinEffect,
     assess_propriety,
-    count_violations,
     format_nu_min,
     reject_influential_nu_min,
 )
@@ -180,4 +179,4 @@ def test_violation_count_of_a_scale_model_is_that_of_the_tied_level():
     data = {"y": y, "g": ["a"] * 10 + ["b"] * 30}
     spec = build_spec(read_observations(data, "y ~ g", sigma="~ g"), priors.Independence(), 2.0)
     report = assess_propriety(spec)
-    assert (report.nu_threshold, count_violations(spec, report)) == (5 / 4, 4)
+    assert (report.nu_threshold, report.violation_count) == (5 / 4, 4)

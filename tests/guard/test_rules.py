@@ -1,7 +1,6 @@
 """The selection of a `ProprietyRule`, and the policy that a registered rule inherits."""
 
 from dataclasses import replace
-from enum import Enum
 
 import numpy as np
 import pytest
@@ -9,14 +8,11 @@ import pytest
 from jeffreys_t import priors
 from jeffreys_t.design import build_design
 from jeffreys_t.families import FAMILIES, StudentT, resolve_family
-from jeffreys_t.guard import assess_propriety, assessment, remedies
-from jeffreys_t.guard.findings import Finding, compute_nu_margin
-from jeffreys_t.guard.problem import ProprietyProblem
+from jeffreys_t.guard import assess_propriety, assessment
+from jeffreys_t.guard.findings import Singularity
 from jeffreys_t.guard.rule import ProprietyRule
 from jeffreys_t.regression_spec import RegressionSpec
 from tests.guard.cases import build_observations, simulate_continuous
-
-Condition = Enum("Condition", ["THRESHOLD"])
 
 
 class ExtendedFamily(StudentT):
@@ -32,20 +28,22 @@ def spec():
 def register_rule(monkeypatch, threshold):
     """Register a rule for `ExtendedFamily` whose ν* is `threshold`."""
 
-    class ExtendedProblem(ProprietyProblem):
-        def evaluate_conditions(self, nu_min):
-            verdict = "proper" if threshold < self.compute_threshold_limit(nu_min) else "improper"
-            suggested_nu_min = threshold + compute_nu_margin(12)
-            return Finding(verdict, Condition.THRESHOLD, nu_min, threshold, suggested_nu_min)
+    class ExtendedRule(ProprietyRule):
+        family_types = (ExtendedFamily,)
 
-    rule = ProprietyRule(
-        lambda spec: "extra" in spec.parameter_names,
-        ExtendedProblem,
-        lambda problem, finding: f"ν* is {finding.nu_threshold}.",
-        remedies.suggest_for_nu_threshold,
-        family_types=(ExtendedFamily,),
-    )
-    monkeypatch.setattr(assessment, "RULES", [*assessment.RULES, rule])
+        def is_applicable(self):
+            return "extra" in self.spec.parameter_names
+
+        def find_perfect_fit(self):
+            return None
+
+        def find_singularities(self):
+            return [Singularity(threshold, violation_count=12)]
+
+        def certify_propriety(self, nu):
+            return threshold < nu
+
+    monkeypatch.setattr(assessment, "RULES", [*assessment.RULES, ExtendedRule])
 
 
 @pytest.mark.parametrize(("nu_min", "expected_nu_min"), [("auto", 0), (0, 0), (5, 5)])
@@ -75,7 +73,7 @@ def test_registered_rule_gets_automatic_nu_min(monkeypatch, spec):
     register_rule(monkeypatch, 0.5)
     report = assess_propriety(spec)
     assert (report.verdict, report.nu_min, report.floor_is_automatic) == ("proper", 0.75, True)
-    assert report.reason == "ν* is 0.5."
+    assert report.reason.endswith("requires ν > 0.5. ν ≥ 0.75 is proved to be sufficient.")
     assert assess_propriety(replace(spec, family=StudentT())).nu_min == 0
 
 

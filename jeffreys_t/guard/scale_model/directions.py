@@ -1,7 +1,6 @@
 """The rate at which the likelihood, integrated over β, grows along a direction of log σ."""
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 from jeffreys_t.guard.exact_fit.contrasts import Contrasts
 from jeffreys_t.guard.exact_fit.standardization import Standardizer, Table
 from jeffreys_t.guard.exact_fit.subspace import AffineSubspace
+from jeffreys_t.guard.findings import Singularity
 from jeffreys_t.guard.rank import RankDecomposition, select_greedy_basis, subsample_indices
 from jeffreys_t.guard.scale_model.scale_space import whiten_columns
 from jeffreys_t.observations import Observations
@@ -18,29 +18,6 @@ from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _DIRECTION_TOLERANCE = 1e-9  # Relative to max |v|.
 _SUBSPACE_SAMPLE_SIZE = 500
-
-
-@dataclass(frozen=True, eq=False)
-class Singularity:
-    """A direction v with max |v| = 1, along which the log density has the slope b·(ν* − ν).
-
-    Attributes
-    ----------
-    threshold
-        ν*, or infinity if the posterior is improper for every ν and for normal errors.
-    violation_count
-        b: the sum of v over the rows with v > 0 that the hyperplane violates.
-    exact_fit_indices
-        The rows with v > 0 that the hyperplane fits.
-    shrinking_indices, growing_indices
-        The rows whose σ goes to 0, and to infinity.
-    """
-
-    threshold: float
-    violation_count: float
-    exact_fit_indices: IndexArray
-    shrinking_indices: IndexArray
-    growing_indices: IndexArray
 
 
 class DirectionResult(NamedTuple):
@@ -87,8 +64,13 @@ class DirectionEvaluator:
             threshold = float(rate / violation_count) if rate > tolerance else 0.0
         else:
             threshold = math.inf if rate > -tolerance else 0.0
-        row_sets = (np.flatnonzero(mask) for mask in (is_fitted, v > 0, v < 0))
-        singularity = Singularity(threshold, violation_count, *row_sets)
+        singularity = Singularity(
+            threshold,
+            violation_count,
+            exact_fit_indices=np.flatnonzero(is_fitted),
+            shrinking_indices=np.flatnonzero(v > 0),
+            diverging_indices=np.flatnonzero(v < 0),
+        )
         return DirectionResult(singularity, core_basis, completion)
 
     def extend_exact_fit(self, core: IndexArray) -> IndexArray:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jeffreys_t.guard.scale_model.directions import DirectionEvaluator, Singularity
+from jeffreys_t.guard.findings import Singularity
+from jeffreys_t.guard.scale_model.directions import DirectionEvaluator
 from jeffreys_t.guard.scale_model.scale_space import ScaleSpace
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 

@@ -7,13 +7,14 @@ from itertools import combinations
 
 import numpy as np
 
-from jeffreys_t.guard.constant_scale.problem import ConstantScaleProblem
+from jeffreys_t.guard.constant_scale import ConstantScaleRule
 from jeffreys_t.guard.exact_fit.bounds import EMPTY_INDICES, ExactFitBounds
 from jeffreys_t.guard.exact_fit.projection import Projection
 from jeffreys_t.guard.exact_fit.sparse_clusters import is_rounded_perfect_fit
 from jeffreys_t.guard.exact_fit.sparse_design import SparseDesign
+from jeffreys_t.guard.findings import Singularity
 from jeffreys_t.guard.rank import decompose_rank, project_rows
-from jeffreys_t.guard.scale_model.directions import DirectionEvaluator, Singularity
+from jeffreys_t.guard.scale_model.directions import DirectionEvaluator
 from jeffreys_t.guard.scale_model.linear_program import MAX_EXACT_ROW_COUNT, optimize_direction
 from jeffreys_t.guard.scale_model.scale_space import ScaleSpace, split_levels
 from jeffreys_t.regression_spec import RegressionSpec
@@ -54,10 +55,8 @@ class SingularitySearch:
         if key not in self._bounds_by_rows:
             fits = (np.flatnonzero(np.isin(indices, fit)) for fit in self.candidate_fits)
             candidate_fits = tuple(fit for fit in fits if len(fit))
-            problem = ConstantScaleProblem(
-                self.spec.select_rows(indices), candidate_fits=candidate_fits
-            )
-            self._bounds_by_rows[key] = problem.exact_fit_bounds
+            rule = ConstantScaleRule(self.spec.select_rows(indices), candidate_fits=candidate_fits)
+            self._bounds_by_rows[key] = rule.exact_fit_bounds
         return self._bounds_by_rows[key]
 
     def has_perfect_fit(self, level: IndexArray) -> bool:
@@ -124,14 +123,16 @@ class SingularitySearch:
             direction = -np.isin(self.all_indices, level).astype(float)
             yield self._evaluator.evaluate_direction(EMPTY_INDICES, direction).singularity
         if self.has_perfect_fit(level):
-            yield Singularity(math.inf, 0, level, level, EMPTY_INDICES)
+            yield Singularity(math.inf, 0, exact_fit_indices=level, shrinking_indices=level)
 
     def _find_worst_hyperplane(self, indices: IndexArray) -> Singularity:
         """Return the worst singularity at which the σ of the rows `indices` goes to 0."""
         hyperplane = self.get_bounds(indices).worst_hyperplane
-        tied_indices = indices[hyperplane.exact_fit_indices]
         return Singularity(
-            hyperplane.threshold, hyperplane.violation_count, tied_indices, indices, EMPTY_INDICES
+            hyperplane.threshold,
+            hyperplane.violation_count,
+            exact_fit_indices=indices[hyperplane.exact_fit_indices],
+            shrinking_indices=indices,
         )
 
     def _search_unions(self, codes: IndexArray, levels: list[IndexArray]) -> Iterator[Singularity]:

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from jeffreys_t.families import resolve_family
-from jeffreys_t.guard.groups import assess_scale_priors
+from jeffreys_t.guard import TauPrior, assess_propriety
 from jeffreys_t.regression_spec import RegressionSpec
 from tests.guard.cases import read_observations
 
@@ -15,9 +15,9 @@ from tests.guard.cases import read_observations
 def assess_frame(frame, exponents, is_proper, formula="y ~ 1 + (1 | g)", nu=None, **options):
     observations = read_observations(frame, formula)
     family, prior = resolve_family("t" if nu else "normal", "independence", nu, observations.p)
-    options = {"beta_is_proper": False, "sigma_power": None} | options
     spec = RegressionSpec(observations, family, prior)
-    return assess_scale_priors(spec, exponents, is_proper, **options)
+    tau_priors = tuple(map(TauPrior, exponents, is_proper, strict=True))
+    return assess_propriety(spec, tau_priors=tau_priors, accepts_fit_options=False, **options)
 
 
 def simulate_frame(level_count, row_count=24):
