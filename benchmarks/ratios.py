@@ -61,13 +61,20 @@ def measure_fit_rate(*data, **options):
 
 
 def compare_with_stan():
-    """Yield ESS per second at each size, as a median over data sets where fits are fast."""
+    """Yield ESS per second of both samplers at each size; a median where fits are fast."""
     for n, p in SIZES:
         rates = []
         for seed in range(REPLICATE_COUNT if n * p <= MAX_REPLICATED_ENTRIES else 1):
-            fit, rate = measure_fit_rate(*simulate_data(n, p, seed))
-            rates.append((rate, stan_rates.measure_stan_rate(fit, seed)))
-        yield Comparison(f"`fit` over Stan, {n:,}×{p}", *np.median(rates, axis=0), "ESS/s")
+            data = simulate_data(n, p, seed)
+            fit, rate = measure_fit_rate(*data)
+            _, independence_rate = measure_fit_rate(*data, sampler="independence")
+            rates.append((rate, independence_rate, stan_rates.measure_stan_rate(fit, seed)))
+        yield from compare_samplers(f"over Stan, {n:,}×{p}", *np.median(rates, axis=0))
+
+
+def compare_samplers(label, rate, independence_rate, baseline):
+    yield Comparison(f"`fit` {label}", rate, baseline, "ESS/s")
+    yield Comparison(f'`sampler="independence"` {label}', independence_rate, baseline, "ESS/s")
 
 
 def run_bambi(data_call):
@@ -108,9 +115,12 @@ def compare_scale_skew_fits():
             ("scale model", (0, 0.5), {"sigma": "~ x0"}),
             ("`skew_t`", (0.5, 0), {"family": "skew_t"}),
         ):
-            fit, rate = measure_fit_rate(*simulate_skewed_data(n, *shape), **options)
+            data = simulate_skewed_data(n, *shape)
+            fit, rate = measure_fit_rate(*data, **options)
+            _, independence_rate = measure_fit_rate(*data, sampler="independence", **options)
             baseline = stan_rates.measure_scale_skew_rate(fit, 0)
-            yield Comparison(f"{name} over Stan, {n:,}×5", rate, baseline, "ESS/s")
+            label = f"over Stan, {name}, {n:,}×5"
+            yield from compare_samplers(label, rate, independence_rate, baseline)
 
 
 def compare_group_fits_with_stan():

@@ -50,9 +50,10 @@ def tabulate_comparisons(comparisons):
 def plot_rates(stan_comparisons, bambi_comparisons):
     """Save a bar chart of ESS per second at each of `ratios.SIZES`."""
     bambi_rates = [row.baseline for row in bambi_comparisons]
+    default_rows = [row for row in stan_comparisons if row.label.startswith("`fit`")]
     series = {
-        "jeffreys_t": [row.value for row in stan_comparisons],
-        "Stan, optimized model": [row.baseline for row in stan_comparisons],
+        "jeffreys_t": [row.value for row in default_rows],
+        "Stan, optimized model": [row.baseline for row in default_rows],
         "Bambi, default t model": bambi_rates,
     }
     _, ax = plt.subplots(figsize=(8, 4), layout="constrained")

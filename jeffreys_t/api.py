@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from inspect import unwrap
 from typing import Any, Unpack
 
@@ -55,8 +54,10 @@ def fit(
     progressbar
         Whether to show a progress bar if the call takes more than a second.
     sampler
-        `"tuned"` samples a compiled log posterior, or the closed form if there is one. `"pymc"`,
-        `"nutpie"` and `"numpyro"` run `pm.sample` on `fit.model`.
+        `"tuned"` runs NUTS on a compiled log posterior, with a Gibbs sampler as the fallback, or
+        uses the closed form if there is one. `"independence"` first tries independence Metropolis,
+        which is faster on large data but cannot detect divergences. `"pymc"`, `"nutpie"` and
+        `"numpyro"` run `pm.sample` on `fit.model`.
 
     Other Parameters
     ----------------
@@ -110,15 +111,15 @@ def fit(
     2
     """
     check_options(options, [*ModelOptions.__annotations__, *(unwrap(fit).__kwdefaults__ or ())])
-    check_choice("sampler", sampler, ["tuned", "pymc", "nutpie", "numpyro"])
-    settings = SamplerSettings(draws, tune, chains, cores, progressbar)
+    check_choice("sampler", sampler, ["tuned", "independence", "pymc", "nutpie", "numpyro"])
+    settings = SamplerSettings(draws, tune, chains, cores, progressbar, sampler == "independence")
     rng = np.random.default_rng(random_seed)
     with limit_cores(cores):
         regression = prepare_regression(formula, data, family, **options).raise_if_improper()
     observations = regression.observations
     effect_count = sum(term.effect_count for term in observations.groups)
     settings.check_size(observations.p + len(observations.scale_terms) + effect_count)
-    if sampler == "tuned":
+    if sampler in ("tuned", "independence"):
         return Fit(regression, regression.posterior.sample(settings, rng))
     return Fit(regression, _sample_with_pymc(regression, sampler, settings, rng))
 
@@ -160,8 +161,16 @@ def _sample_with_pymc(
     rng = mix_data_into_seed(rng, regression.observations)
     model = build_model(regression)
     close_progress_bar()  # PyMC shows its own.
-    settings = replace(settings, progressbar=settings.progressbar and is_progress_visible())
-    trace = sample_model(model, sampler, random_seed=rng, **vars(settings))
+    trace = sample_model(
+        model,
+        sampler,
+        draws=settings.draws,
+        tune=settings.tune,
+        chains=settings.chains,
+        cores=settings.cores,
+        progressbar=settings.progressbar and is_progress_visible(),
+        random_seed=rng,
+    )
     values = {name: trace["posterior"][name].to_numpy() for name in regression.spec.parameter_names}
     sqrt_weights = regression.observations.sqrt_weights
     values |= flatten_roots(

@@ -124,7 +124,7 @@ def run_sensitivity_analysis(
     """Implement `Fit.sensitivity`."""
     baseline = summarize_posterior(fit, ci_prob)
     chain_count, draw_count = fit.draws.shape
-    settings = SamplerSettings(draw_count, chains=chain_count)
+    settings = SamplerSettings(draw_count, chains=chain_count, prefers_independence=True)
     combinations = _list_combinations(fit, priors, floors)
     errors = {
         _label_prior(fit, prior): error

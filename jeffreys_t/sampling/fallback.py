@@ -23,19 +23,16 @@ from jeffreys_t.sampling.independence import MAX_RESIDUAL_DF, sample_from_prior
 from jeffreys_t.sampling.map_proposals import sample_from_map
 from jeffreys_t.sampling.modes.search import MAX_MODES, Mode, count_separated_modes
 from jeffreys_t.sampling.nuts import SamplerConfiguration, run_nuts
-from jeffreys_t.sampling.reparameterization.scale_mixture import LatentWeightPosterior
 from jeffreys_t.sampling.reparameterization.transformed_posterior import TransformedPosterior
 from jeffreys_t.sampling.settings import SamplerSettings
 
-type Reparameterization = TransformedPosterior | LatentWeightPosterior
 # Returns None if it was stopped early, by a divergence or by its budget.
 type Method = Callable[[SamplerSettings, np.random.Generator], SamplingResult | None]
 
-_MAX_LATENT_RESIDUAL_DF = 14
-_MAX_LATENT_COST = 2e6  # Rows × columns².
 _MIN_FIXED_STEP_ROWS = 1000
-# Limits on `log_weight_sd`. The second is per root of the dimension, since small departures add up.
+# Limits on `log_weight_sd`. The last is per root of the dimension, since small departures add up.
 _MAX_INDEPENDENCE_SD = 0.9
+_MAX_ONE_STEP_SD = 0.25
 _MAX_THREE_STEP_SD = 0.12
 _MAX_METROPOLIS_COLUMNS = 8  # Up to here, Metropolis steps are as efficient as NUTS.
 # Above this SD of atanh α, α has mass near ±1. One side's scale vanishes there, so leapfrog steps
@@ -47,6 +44,10 @@ _NUTS_STEP_COST = 1000  # Operations in nutpie itself.
 # A Gibbs sweep that costs more than both of these is no better than a long NUTS trajectory.
 _MAX_EVALUATIONS_PER_SWEEP, _MAX_SWEEP_COST = 60, 5e5
 
+# On a normal distribution, a rotation by a little over a right angle gives an independent draw.
+_ONE_STEP = SamplerConfiguration(
+    50, 0.8, is_exact_on_normal=True, max_step_size=1.8, max_tree_depth=1
+)
 _THREE_STEPS = SamplerConfiguration(
     50, 0.6, is_exact_on_normal=True, max_step_size=1.15, max_tree_depth=2
 )
@@ -71,6 +72,7 @@ def run_fallback_sequence(
 def list_methods(
     modes: list[Mode],
     get_transformed: Callable[[], TransformedPosterior],
+    prefers_independence: bool,
     budget_fraction: float = 1.0,
     get_factor_modes: Callable[[], list[FactorMode]] | None = None,
 ) -> Iterator[Method]:
@@ -100,23 +102,18 @@ def list_methods(
         yield from factor_methods
     if target.is_normal_mixture and n - p <= MAX_RESIDUAL_DF:
         yield partial(sample_from_prior, target, independence_budget)
-    if (
-        target.is_normal_mixture
-        and n - p <= _MAX_LATENT_RESIDUAL_DF
-        and n * p * p <= _MAX_LATENT_COST
-        and count_separated_modes(modes) == 1
-    ):
-        yield partial(sample_by_nuts, LatentWeightPosterior(modes[0]), _CONSERVATIVE, nuts_budget)
-    elif not (can_use_gibbs and _has_narrow_ridges(modes)):
+    if not (can_use_gibbs and _has_narrow_ridges(modes)):
         transformed = get_transformed()
         log_weight_sd = transformed.normal_fit.log_weight_sd if len(modes) == 1 else math.inf
-        if log_weight_sd < _MAX_INDEPENDENCE_SD:
+        if prefers_independence and log_weight_sd < _MAX_INDEPENDENCE_SD:
             yield partial(sample_from_map, transformed)
         if can_use_gibbs and p <= _MAX_METROPOLIS_COLUMNS and modes[0].skew_sd > _MAX_NUTS_SKEW_SD:
             yield partial(sample_by_gibbs, modes, gibbs_budget)
             return
         max_sd = _MAX_THREE_STEP_SD * math.sqrt(target.layout.dimension)
-        if n >= _MIN_FIXED_STEP_ROWS and log_weight_sd < max_sd:
+        if n >= _MIN_FIXED_STEP_ROWS and log_weight_sd < _MAX_ONE_STEP_SD:
+            yield partial(sample_by_nuts, transformed, _ONE_STEP, nuts_budget)
+        elif n >= _MIN_FIXED_STEP_ROWS and log_weight_sd < max_sd:
             yield partial(sample_by_nuts, transformed, _THREE_STEPS, nuts_budget)
         yield partial(sample_by_nuts, transformed, _FAST, nuts_budget)
         if len(modes) == 1:
@@ -162,7 +159,7 @@ def _has_narrow_ridges(modes: list[Mode]) -> bool:
 
 
 def sample_by_nuts(
-    posterior: Reparameterization,
+    posterior: TransformedPosterior,
     configuration: SamplerConfiguration,
     budget: Budget | None,
     settings: SamplerSettings,

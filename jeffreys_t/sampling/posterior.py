@@ -26,7 +26,7 @@ from jeffreys_t.utils.typing import FloatArray
 from jeffreys_t.utils.warnings import warn_caller
 
 _PILOT_BUDGET_FRACTION = 0.15
-_BRIDGE_SETTINGS = SamplerSettings(draws=2000)
+_BRIDGE_SETTINGS = SamplerSettings(draws=2000, prefers_independence=True)
 
 
 @dataclass(frozen=True)
@@ -123,11 +123,12 @@ class Posterior:
         if self.spec.is_conjugate:
             conjugate = NormalPosterior.from_spec(self.spec)
             return conjugate.draw(settings.chains, settings.draws, rng)
-        return self._run_sampler(self._list_methods(), settings, rng, quiet).draws
+        methods = self._list_methods(settings.prefers_independence)
+        return self._run_sampler(methods, settings, rng, quiet).draws
 
     def draw_pilot_sample(self) -> Draws:
         """Sample on one core within a small budget, with a fixed seed and no warning."""
-        methods = self._list_methods(_PILOT_BUDGET_FRACTION)
+        methods = self._list_methods(True, _PILOT_BUDGET_FRACTION)
         return run_fallback_sequence(
             methods, SamplerSettings(cores=1), np.random.default_rng(0)
         ).draws
@@ -154,14 +155,20 @@ class Posterior:
             return NormalPosterior.from_spec(self.spec).log_marginal_likelihood, 0.0
         check_integrable(self.spec.prior, self.spec.nu_prior.nu_min)
         rng = mix_data_into_seed(rng, self.observations)
-        methods = list_methods(self.modes, lambda: self.transformed)
+        methods = list_methods(self.modes, lambda: self.transformed, prefers_independence=True)
         result = self._run_sampler(methods, _BRIDGE_SETTINGS, rng, quiet=False)
         assert result.estimate_log_marginal_likelihood, "Only the factor sampler has no estimate."
         return result.estimate_log_marginal_likelihood(rng)
 
-    def _list_methods(self, budget_fraction: float = 1.0) -> Iterator[Method]:
+    def _list_methods(
+        self, prefers_independence: bool, budget_fraction: float = 1.0
+    ) -> Iterator[Method]:
         return list_methods(
-            self.modes, lambda: self.transformed, budget_fraction, lambda: self.factor_modes
+            self.modes,
+            lambda: self.transformed,
+            prefers_independence,
+            budget_fraction,
+            lambda: self.factor_modes,
         )
 
     def _run_sampler(

@@ -19,6 +19,7 @@ class SamplerSettings:
     chains: int = 4
     cores: int | None = None
     progressbar: bool = False
+    prefers_independence: bool = False  # Try independence Metropolis from the map before NUTS.
 
     def __post_init__(self) -> None:
         check_count("draws", self.draws, _MIN_DRAWS)

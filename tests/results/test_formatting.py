@@ -70,12 +70,9 @@ def test_repr_leads_with_every_row_of_summary(options):
 
 
 def test_repr_names_nuts_only_if_nuts_made_the_draws(tmp_path):
-    fit = fit_t_sample(4)
+    fit = fit_t_sample(4, sampler="independence")
     assert "independence Metropolis, 4 × 1,000 draws\n" in repr(fit)
-    by_nuts = jt.fit(
-        "y ~ 1", {"y": [0.3, -1.2, 0.8, 2.5, -0.4, 0.1, 1.1, -0.7]}, nu=4, random_seed=0
-    )
-    assert "NUTS, 4 × 1,000 draws, no divergences" in repr(by_nuts)
+    assert "NUTS, 4 × 1,000 draws, no divergences" in repr(fit_t_sample(4))
     replace(fit, draws=replace(fit.draws, stats={})).save(tmp_path / "fit.nc")
     text = repr(jt.load(tmp_path / "fit.nc"))
     assert "Gibbs or independence sampler, 4 × 1,000 draws\n" in text

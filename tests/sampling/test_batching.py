@@ -17,7 +17,7 @@ SIDES = RNG.choice(["none", "none", "left"], 1500)
 
 
 @pytest.fixture
-def tiny_cache(monkeypatch, nuts_first):
+def tiny_cache(monkeypatch):
     monkeypatch.setattr(batching, "_MAX_CACHED_CELLS", 0)
     monkeypatch.setattr(batching, "SHARD_CELLS", 1)
 

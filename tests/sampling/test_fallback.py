@@ -172,7 +172,7 @@ def test_timeout_from_a_signal_handler_is_raised():
         signal.signal(signal.SIGALRM, previous)
 
 
-def test_error_in_batched_evaluation_is_raised(monkeypatch, nuts_first):
+def test_error_in_batched_evaluation_is_raised(monkeypatch):
     def fail_on_positions(shards, positions):
         if len(positions):
             raise MemoryError("in the batch")
@@ -183,7 +183,8 @@ def test_error_in_batched_evaluation_is_raised(monkeypatch, nuts_first):
         jt.fit("y ~ 1", {"y": np.sin(np.arange(50.0))}, nu_min=1, progressbar=False)
 
 
-def test_pilot_sample_uses_one_core(monkeypatch, nuts_first):
+def test_pilot_sample_uses_one_core(monkeypatch):
+    monkeypatch.setattr(fallback, "_MAX_INDEPENDENCE_SD", 0)
     core_counts, run_nuts = [], fallback.run_nuts
 
     def record_cores(density, draw_position, configuration, settings, *arguments):

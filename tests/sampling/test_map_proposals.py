@@ -32,7 +32,8 @@ def test_batch_likelihood_completes_the_density(options):
 @pytest.mark.parametrize("row_count", [40, 700])
 def test_draws_match_the_closed_form_at_a_huge_nu_for_any_cores(row_count):
     x, y = X[:row_count], np.sin(Y[:row_count])
-    one, three = (jt.fit(x, y, nu=1e12, intercept=False, random_seed=0, cores=k) for k in (1, 3))
+    options = {"nu": 1e12, "intercept": False, "random_seed": 0, "sampler": "independence"}
+    one, three = (jt.fit(x, y, cores=k, **options) for k in (1, 3))
     assert "independence Metropolis" in str(one)
     np.testing.assert_array_equal(one.draws["beta"], three.draws["beta"])
     beta, (square_sum,), *_ = np.linalg.lstsq(x, y)
@@ -45,7 +46,7 @@ def test_draws_match_the_closed_form_at_a_huge_nu_for_any_cores(row_count):
 
 
 def test_statistics_are_those_of_a_metropolis_step():
-    draws = jt.fit(X, Y, random_seed=0).draws
+    draws = jt.fit(X, Y, random_seed=0, sampler="independence").draws
     statistics = draws.stats
     assert statistics["accepted"].mean() == pytest.approx(
         statistics["acceptance_rate"].mean(), abs=0.02
@@ -61,3 +62,8 @@ def test_poor_map_is_refused():
     y = np.random.default_rng(2).standard_t(0.4, 25)
     transformed = prepare_regression(X[:25], y).posterior.transformed
     assert sample_from_map(transformed, SamplerSettings(), np.random.default_rng(0)) is None
+
+
+def test_nuts_takes_over_where_proposals_do_not_apply():
+    y = np.append(Y[:20], 1000 + Y[:20])  # Two modes.
+    assert "NUTS" in str(jt.fit("y ~ 1", {"y": y}, nu=0.8, random_seed=0, sampler="independence"))

@@ -13,10 +13,8 @@ EDGES, SIGMAS = np.sinh(np.linspace(-3, 3, 121)) / 3, (0.02, 5)
 FEW = np.array([-0.7, 0.1, 0.25, 1.3, 6.0])
 
 
-@pytest.fixture(params=["independence", "nuts"])
-def first_method(request):
-    if request.param == "nuts":
-        request.getfixturevalue("nuts_first")
+@pytest.fixture(params=["tuned", "independence"])
+def sampler(request):
     return request.param
 
 
@@ -33,17 +31,17 @@ def assert_agrees(fit, grid):
     assert value == pytest.approx(grid.log_marginal_likelihood, abs=4.5 * error + 0.01)
 
 
-def test_automatic_nu_min_matches_quadrature(first_method):
+def test_automatic_nu_min_matches_quadrature(sampler):
     y = load("MASS/newcomb")["dat"].to_numpy(float)
-    fit = fit_location(y)
+    fit = fit_location(y, sampler=sampler)
     assert fit.propriety.floor_is_automatic
     assert_agrees(
         fit, integrate_posterior(y, np.linspace(24, 31, 101), (1.5, 9), nu_min=fit.propriety.nu_min)
     )
 
 
-def test_untruncated_prior_matches_quadrature(first_method):
-    assert_agrees(fit_location(Y, nu_min=0), integrate_posterior(Y, EDGES, SIGMAS))
+def test_untruncated_prior_matches_quadrature(sampler):
+    assert_agrees(fit_location(Y, nu_min=0, sampler=sampler), integrate_posterior(Y, EDGES, SIGMAS))
 
 
 def test_untruncated_prior_with_five_rows_matches_quadrature():
@@ -51,7 +49,7 @@ def test_untruncated_prior_with_five_rows_matches_quadrature():
     assert_agrees(fit_location(FEW), grid)
 
 
-@pytest.mark.parametrize("y", [Y, FEW], ids=["transport map", "latent"])
+@pytest.mark.parametrize("y", [Y, FEW], ids=["25 rows", "5 rows"])
 @pytest.mark.parametrize(
     ("options", "grid_options"),
     [
@@ -107,10 +105,12 @@ def large_sample():
     return y, integrate_posterior(y, edges, (0.85, 1.15), nu_min=0.2, size=240)
 
 
-def test_large_sample_matches_quadrature(large_sample, first_method):
+def test_large_sample_matches_quadrature(large_sample, sampler):
     y, grid = large_sample
-    fit = fit_location(y, nu_min=0.2)
-    assert ("tree_depth" in fit.draws.stats) == (first_method == "nuts")
+    fit = fit_location(y, nu_min=0.2, sampler=sampler)
+    assert ("tree_depth" in fit.draws.stats) == (sampler == "tuned")
+    if sampler == "tuned":
+        assert (fit.draws.stats["n_steps"] == 1).all()
     assert_agrees(fit, grid)
 
 

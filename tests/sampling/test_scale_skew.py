@@ -88,7 +88,7 @@ def test_draws_and_marginal_likelihood_match_quadrature(grid_case, method, monke
         monkeypatch.setattr(chains, "MAX_RIDGE_NU", np.inf)
         monkeypatch.setattr(chains, "_MAX_SKEWED_MIXTURE_NU", np.inf)
     if method == "default":
-        methods = fallback.list_methods(posterior.modes, lambda: posterior.transformed)
+        methods = fallback.list_methods(posterior.modes, lambda: posterior.transformed, True)
         result = fallback.run_fallback_sequence(methods, SETTINGS, rng)
     elif method == "nuts":
         configuration = fallback._CONSERVATIVE
@@ -113,13 +113,11 @@ def test_draws_and_marginal_likelihood_match_quadrature(grid_case, method, monke
 
 
 @pytest.mark.parametrize(("seed", "has_proposals"), [(1, True), (2, False)])
-def test_small_sample_has_its_mass_near_the_limits_of_skew(seed, has_proposals, request):
-    if not has_proposals:
-        request.getfixturevalue("nuts_first")
+def test_small_sample_has_its_mass_near_the_limits_of_skew(seed, has_proposals):
     y = np.random.default_rng(seed).standard_t(2, len(Y))
     spec = build_extended_spec(ONES, y, family="skew_t", nu=2)
     edges, mass = integrate_on_grid(spec, 90, skew_range=(-4.5, 4.5))
-    draws = sample_spec(spec, SamplerSettings(15_000))
+    draws = sample_spec(spec, SamplerSettings(15_000, prefers_independence=has_proposals))
     assert ("accepted" in draws.stats) == has_proposals
     cdf, indices = np.cumsum(mass.sum(axis=(0, 1, 2))) / mass.sum(), np.array([29, 59])  # At ±1.5.
     assert_quantiles_match(np.arctanh(draws["skew"]), cdf[indices], edges[3][1:][indices], 3e-4)
@@ -189,16 +187,15 @@ def test_symmetric_residuals_with_short_tails_give_each_sign_of_skew_equal_mass(
 
 
 @pytest.mark.parametrize("is_batched", [False, True])
-def test_laplace_approximation_matches_draws_on_large_data(is_batched, monkeypatch, request):
+def test_laplace_approximation_matches_draws_on_large_data(is_batched, monkeypatch):
     if is_batched:
-        request.getfixturevalue("nuts_first")
         monkeypatch.setattr(batching, "_MAX_CACHED_CELLS", 0)
     rng = np.random.default_rng(0)
     X = np.column_stack([np.ones(3000), rng.normal(10, 2, 3000)])
     errors = np.abs(rng.standard_t(5, 3000)) * np.where(rng.random(3000) < 0.7, 1.4, -0.6)
     y = X @ [1, 2] + np.exp(X @ [-9, 0.3]) * errors
     posterior = Posterior(build_extended_spec(X, y, X[:, 1], "skew_t", nu=5))
-    mode, draws = posterior.approximate_main_mode(), posterior.sample(SamplerSettings(400), rng)
+    mode, draws = posterior.approximate_main_mode(), posterior.sample(SamplerSettings(8000), rng)
     assert mode.skew == pytest.approx(0.4, abs=0.06)
     for name in ("beta", "log_sigma"):
         deviations = draws.pooled[name] - getattr(mode, name)

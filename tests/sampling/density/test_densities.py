@@ -14,7 +14,6 @@ from jeffreys_t.model_check.precision import compile_unoptimized
 from jeffreys_t.models import build_model
 from jeffreys_t.numerics.linear_algebra import factorize_approximately, factorize_qr
 from jeffreys_t.regression import prepare_regression
-from jeffreys_t.sampling.reparameterization.scale_mixture import LatentWeightPosterior
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(300, 5)) * [1, 10, 0.1, 1, 1] + 3
@@ -69,8 +68,6 @@ def iter_reparameterizations():
         posterior = prepare_regression("y ~ g", groups, **options).posterior
         assert len(posterior.modes) == 2
         yield posterior.transformed
-        if "resolution" not in options:
-            yield LatentWeightPosterior(posterior.modes[0])
 
 
 def test_reparameterized_gradients_match_finite_differences():
