@@ -158,7 +158,10 @@ def measure_median_shift(first, second):
 
 
 def check_table(name, settings):
-    """Return {step: (status, CPU seconds, details)} for the fit, shuffled fit and first remedy."""
+    """Return {step: (status, CPU seconds, details)} for the fit, shuffled fit and first remedy.
+
+    The details of a converged fit are the name of its sampling method.
+    """
     if (regression := build_regression(name, settings)) is None:
         return None
     _, formula, data, options = regression
@@ -179,7 +182,11 @@ def check_table(name, settings):
             status = outcome.status if outcome.status == "converged" else "not converged"
             outcomes["first remedy"] = outcome._replace(status=status)
     return {
-        step: (status, seconds, "" if isinstance(result, jt.Fit) else f"{formula}: {result}")
+        step: (
+            status,
+            seconds,
+            result.draws.method if isinstance(result, jt.Fit) else f"{formula}: {result}",
+        )
         for step, (status, seconds, result) in outcomes.items()
     }
 
@@ -193,8 +200,8 @@ def compile_kernels(settings):
     for resolution in (None, 1e-3):
         jt.fit("y ~ x", data, progressbar=False, resolution=resolution, **options)
     jt.fit("y ~ 1", {"y": np.append(y, y + 1000)}, progressbar=False)
-    if settings.has_large_factor:
-        jt.fit(*simulate_factor_data(500, 50), progressbar=False)
+    jt.fit("y ~ x", data | {"y": y**9}, progressbar=False, nu=0.2, **options)  # By Gibbs sampling.
+    jt.fit(*simulate_factor_data(500, 50), progressbar=False)
     if settings.has_groups:
         data = {"y": y + 20 * (np.arange(40) < 2), "g": np.arange(40) % 20}
         for resolution in (None, 1e-3):
@@ -203,7 +210,7 @@ def compile_kernels(settings):
 
 def run_sweep(settings, table_count, worker_count):
     """Print each failure and input error as it occurs, then the totals. Return the exit status."""
-    counts, seconds = Counter(), []
+    counts, method_counts, seconds = Counter(), Counter(), []
     with ProcessPoolExecutor(worker_count, initializer=partial(compile_kernels, settings)) as pool:
         names = select_tables(settings.seed)
         check = partial(check_table, settings=settings)
@@ -212,12 +219,15 @@ def run_sweep(settings, table_count, worker_count):
             for step, (status, cpu_seconds, details) in (steps or {}).items():
                 counts[step, status] += 1
                 seconds += [cpu_seconds] * (step == "fit")
+                if (step, status) == ("fit", "converged"):
+                    method_counts[details] += 1
                 if status in (*FAILURES, "input error") or cpu_seconds > CPU_SECONDS_PER_FIT / 3:
                     text = " ".join(details.split())[:300]
                     print(f"{name}, {step}: {status} in {cpu_seconds:.1f} s. {text}", flush=True)
             if len(seconds) == table_count:
                 break
     print(pd.Series(counts).unstack(fill_value=0).to_string())
+    print("Fits by method:", ", ".join(f"{name} {n}" for name, n in method_counts.most_common()))
     quantiles = np.quantile(seconds, [0.5, 0.99, 1]).round(2)
     print(f"CPU seconds of a fit: median {quantiles[0]}, 99% {quantiles[1]}, max {quantiles[2]}")
     return int(any(status in FAILURES for _, status in counts))

@@ -185,6 +185,6 @@ def _sample_with_pymc(
         for name, statistic in trace["sample_stats"].data_vars.items()
         if statistic.ndim == 2 and statistic.dtype.kind in "biuf"
     }
-    draws = Draws(values, stats)
+    draws = Draws(values, stats, method="nuts")
     warn_unless_converged(draws)
     return draws

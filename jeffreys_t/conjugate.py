@@ -108,7 +108,7 @@ class NormalPosterior:
         for row_slice in iter_row_slices(len(beta), p, _DRAW_BLOCK_SIZE):
             deviations = rng.standard_normal(beta[row_slice].shape) @ self._compact_factor.T
             beta[row_slice] = self.coefficients + sigma.ravel()[row_slice, None] * deviations
-        return Draws({"beta": beta.reshape(chains, draws, p), "sigma": sigma})
+        return Draws({"beta": beta.reshape(chains, draws, p), "sigma": sigma}, method="conjugate")
 
     @cached_property
     def _compact_factor(self) -> FloatArray | sparse.csr_array:

@@ -2,12 +2,17 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
 from jeffreys_t.numerics.diagnostics import compute_diagnostics
 from jeffreys_t.utils.typing import FloatArray
+
+# Saved files hold these names.
+type MethodName = Literal[
+    "nuts", "gibbs", "factor_gibbs", "independence", "prior_independence", "conjugate"
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,8 +20,9 @@ class Draws:
     """Draws of each unknown parameter, in the user's units, with leading axes (chain, draw)."""
 
     values: dict[str, FloatArray]  # By `RegressionSpec.parameter_names`, and any "group_root".
-    stats: dict[str, np.ndarray] = field(default_factory=dict)  # Of NUTS, under PyMC's names.
+    stats: dict[str, np.ndarray] = field(default_factory=dict)  # Only what `method` measures.
     mode_masses: tuple[float, ...] = (1.0,)  # Of each separate mode, largest first.
+    method: MethodName | None = None  # None if unknown, as in some older files.
 
     def __getitem__(self, name: str) -> FloatArray:
         return self.values[name]

@@ -82,13 +82,11 @@ class FittedModel:
             for name in self.spec.parameter_names
         }
         labels = {k: v for k, v in list_coordinates(observations).items() if k in dims.values()}
-        stats = {"diverging": np.zeros(draws.shape, dtype=bool)} | draws.stats
+        stats = {name: (axes, values.copy()) for name, values in draws.stats.items()}
         attrs = {"inference_library": "jeffreys_t", "sample_dims": list(axes)}
         groups = {
             "posterior": xr.Dataset(posterior, coords | labels, attrs),
-            "sample_stats": xr.Dataset(
-                {k: (axes, v.copy()) for k, v in stats.items()}, coords, attrs
-            ),
+            "sample_stats": xr.Dataset(stats, coords, attrs),
             "observed_data": xr.Dataset(
                 {"y": ("obs", observations.y.copy())},
                 {"obs": build_obs_coordinate(observations.index)},

@@ -45,7 +45,7 @@ REAL_DATA_FORMULAS = {
 def fit_and_assert_converged(*arguments, **options):
     fit = jt.fit(*arguments, random_seed=0, **options)
     table = fit.summary()
-    assert not fit.idata["sample_stats"]["diverging"].any()
+    assert not fit.draws.divergences
     assert table["r_hat"].max() < 1.01
     assert table[["ess_bulk", "ess_tail"]].min(axis=None) > 400
     return fit

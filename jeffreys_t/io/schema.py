@@ -59,7 +59,17 @@ FAMILIES: dict[str, type[families.StudentT]] = {
     "median_skew_t": families.SkewT,
 }
 FAMILY_KEYS: dict[type, str] = {family_class: key for key, family_class in FAMILIES.items()}
-DRAWS_FIELDS = {"stats": "stats", "mode_masses": "mode_masses"}
+DRAWS_FIELDS = {"stats": "stats", "mode_masses": "mode_masses", "method": "method"}
+OPTIONAL_DRAWS_KEYS = {"method"}  # Versions 1 and 2 lack it.
+METHOD_NAMES = {
+    "nuts",
+    "gibbs",
+    "factor_gibbs",
+    "independence",
+    "prior_independence",
+    "conjugate",
+    None,
+}
 PARAMETERS = {
     "beta": "beta",
     "sigma": "sigma",
@@ -136,7 +146,10 @@ def check_group(group: xr.DataTree) -> None:
     record = json.loads(fit.attrs["fit"])
     _check_keys("fit keys", record, FIT_KEYS, OPTIONAL_FIT_KEYS)
     _check_keys("propriety keys", record["propriety"], REPORT_FIELDS)
-    _check_keys("draws keys", record["draws"], DRAWS_FIELDS, PARAMETERS)
+    required_keys = DRAWS_FIELDS.keys() - OPTIONAL_DRAWS_KEYS
+    _check_keys("draws keys", record["draws"], required_keys, [*OPTIONAL_DRAWS_KEYS, *PARAMETERS])
+    if (method := record["draws"].get("method")) not in METHOD_NAMES:
+        raise LookupError(f"unknown sampling method {method!r}")
     if record["prior_is_ours"]:
         prior_class = PRIOR_CLASSES[record["prior_class"]]
         _check_keys("prior keys", record["prior"], get_prior_fields(prior_class))

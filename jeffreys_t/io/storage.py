@@ -144,14 +144,14 @@ def _deserialize_fit(
             "prior", {key: key for key in record["prior"]} | schema.get_prior_fields(prior_class)
         )
     )
+    draws_fields = deserialize_fields("draws", schema.DRAWS_FIELDS)
+    if "method" not in draws_fields and (stats := draws_fields["stats"]):  # Before version 3.
+        draws_fields["method"] = "independence" if "accepted" in stats else "nuts"
     return (
         schema.FAMILIES[record.get("family", "t")].from_prior(prior),
         prior,
         ProprietyReport(**deserialize_fields("propriety", schema.REPORT_FIELDS)),
-        Draws(
-            deserialize_fields("draws", schema.PARAMETERS),
-            **deserialize_fields("draws", schema.DRAWS_FIELDS),
-        ),
+        Draws(deserialize_fields("draws", schema.PARAMETERS), **draws_fields),
     )
 
 

@@ -23,6 +23,14 @@ _LABEL_WIDTH, _VIOLATION_LABEL = 11, "Warning"
 _DIAGNOSTIC_FORMATS = {"ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
 # Digits shown of an interval's half-width, and the exponents of the last digit in fixed notation.
 _SIGNIFICANT_DIGITS, _FIXED_NOTATION_EXPONENTS = 3, range(-6, 6)
+_METHOD_DESCRIPTIONS = {
+    "nuts": "NUTS",
+    "gibbs": "Gibbs sampler",
+    "factor_gibbs": "Gibbs sampler over factor levels",
+    "independence": "independence Metropolis",
+    "prior_independence": "independence Metropolis from the prior",
+    None: "Gibbs or independence sampler",
+}
 _VERDICT_DESCRIPTIONS = {
     "proper": "proper (proved)",
     "not refuted": "not refuted (no violation was found, but there is no proof)",
@@ -199,12 +207,10 @@ def _describe_sampler(fit: FittedModel) -> str:
     if fit.spec.is_conjugate:
         return "in closed form"
     chain_count, draw_count = fit.draws.shape
-    size = f"{chain_count} × {draw_count:,} draws"
-    if not fit.draws.stats:
-        return f"Gibbs or independence sampler, {size}"
-    if "accepted" in fit.draws.stats:
-        return f"independence Metropolis, {size}"
-    return f"NUTS, {size}, {fit.draws.divergences or 'no'} divergences"
+    description = f"{_METHOD_DESCRIPTIONS[fit.draws.method]}, {chain_count} × {draw_count:,} draws"
+    if fit.draws.method == "nuts":
+        return f"{description}, {fit.draws.divergences or 'no'} divergences"
+    return description
 
 
 def _describe_propriety(fit: FittedModel) -> str:

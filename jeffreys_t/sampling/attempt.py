@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jeffreys_t.draws import Draws
+from jeffreys_t.draws import Draws, MethodName
 from jeffreys_t.sampling.convergence import REFERENCE_DRAW_COUNT
 from jeffreys_t.sampling.density.target import TargetDensity
 from jeffreys_t.sampling.settings import SamplerSettings
@@ -42,6 +42,7 @@ class Budget:
 
 
 def build_draws(
+    method: MethodName,
     target: TargetDensity,
     positions: FloatArray,
     stats: dict[str, np.ndarray],
@@ -49,4 +50,4 @@ def build_draws(
 ) -> Draws:
     """Convert `positions` of shape (chain, draw, dimension) to draws in the user's units."""
     masses = sorted((mass for mass in mode_masses if mass >= MIN_REPORTED_MODE_MASS), reverse=True)
-    return Draws(target.map_to_parameters(positions), stats, tuple(masses))
+    return Draws(target.map_to_parameters(positions), stats, tuple(masses), method)

@@ -189,7 +189,7 @@ def sample_by_nuts(
             np.concatenate(run.positions[:, ::thinning]), rng
         )
         positions = positions.reshape(settings.chains, settings.draws, -1)
-        draws = build_draws(posterior.target, positions, stats, masses)
+        draws = build_draws("nuts", posterior.target, positions, stats, masses)
         result = SamplingResult(draws, partial(estimate_log_constant, posterior.density, run))
         if has_converged(draws) or configuration.is_exact_on_normal or budget is None:
             return result

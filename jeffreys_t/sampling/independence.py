@@ -116,7 +116,7 @@ def sample_from_prior(
     while True:
         chains = [_run_chain(model, settings.draws, thinning, rng) for _ in range(settings.chains)]
         positions, log_means = map(np.array, zip(*chains, strict=True))
-        draws = build_draws(target, positions, {})
+        draws = build_draws("prior_independence", target, positions, {})
         thinning *= 4
         if has_converged(draws) or thinning * draws.size > max_count:
             break

@@ -37,12 +37,7 @@ _OPERATIONS_PER_TASK, _MIN_TASK_SIZE, _MAX_TASK_SIZE = 2e8, 8, 1024
 
 class _Proposals(NamedTuple):
     zs: FloatArray
-    log_densities: FloatArray  # Of the posterior.
-    log_proposal_densities: FloatArray
-
-    @property
-    def log_weights(self) -> FloatArray:
-        return self.log_densities - self.log_proposal_densities
+    log_weights: FloatArray  # The log ratio of the posterior's density to the proposal's.
 
 
 def sample_from_map(
@@ -72,7 +67,7 @@ def sample_from_map(
         efficient = min(math.log(_MAX_REPEAT_PROBABILITY, rejection_rate), max_thinning)
         thinning = max(thinning, math.ceil(required), math.ceil(efficient))
 
-    proposals = _Proposals(*map(np.concatenate, zip(*batches, strict=True)))
+    zs = np.concatenate([batch.zs for batch in batches])
     steps = np.arange(count).reshape(settings.chains, -1)
     states = np.concatenate(
         [
@@ -81,12 +76,13 @@ def sample_from_map(
         ]
     )
     kept = steps[:, (burn_in + 1) * thinning - 1 :: thinning]
-    positions, masses = posterior.map_to_positions(proposals.zs[states[kept].ravel()], rng)
-    stats = _compute_statistics(proposals, states, kept) | {
-        "n_steps": np.full(kept.shape, thinning)
-    }
-    draws = build_draws(posterior.target, positions.reshape(*kept.shape, -1), stats, masses)
+    positions, masses = posterior.map_to_positions(zs[states[kept].ravel()], rng)
     log_mean = float(log_weights.max() + math.log(weights.mean()))
+    stats = _compute_statistics(log_weights - log_mean, states, kept)
+    stats["proposal_count"] = np.full(kept.shape, thinning)
+    draws = build_draws(
+        "independence", posterior.target, positions.reshape(*kept.shape, -1), stats, masses
+    )
     error = float(weights.std() / weights.mean() / math.sqrt(count))
     return SamplingResult(draws, lambda _: (log_mean, error))
 
@@ -117,7 +113,7 @@ def _draw_proposals(
             positions, values = apply_transport_map(density, zs)
             values = values + target.global_density(positions)[0] + likelihood(positions)
             values[~np.isfinite(values)] = -np.inf
-        return _Proposals(zs, values, log_proposal_densities)
+        return _Proposals(zs, values - log_proposal_densities)
 
     size = np.clip(
         _OPERATIONS_PER_TASK // posterior.evaluation_cost, _MIN_TASK_SIZE, _MAX_TASK_SIZE
@@ -128,19 +124,12 @@ def _draw_proposals(
 
 
 def _compute_statistics(
-    proposals: _Proposals, states: IndexArray, kept: IndexArray
+    log_weights: FloatArray, states: IndexArray, kept: IndexArray
 ) -> dict[str, np.ndarray]:
-    """Return PyMC's statistics of the steps `kept`.
-
-    A step swaps the position with a fresh momentum, the proposal, as a quarter turn of Hamiltonian
-    motion does. So it has an energy, but no trajectory that could diverge.
-    """
-    previous, log_weights = states[kept - 1], proposals.log_weights
-    energy_errors = log_weights[previous] - log_weights[kept]
+    """Return the outcome of the Metropolis steps `kept`, and the weights of their states."""
+    log_ratios = log_weights[kept] - log_weights[states[kept - 1]]
     return {
         "accepted": states[kept] == kept,
-        "acceptance_rate": np.exp(-energy_errors.clip(min=0)),
-        "diverging": np.zeros(kept.shape, dtype=bool),
-        "energy": -proposals.log_proposal_densities[kept] - proposals.log_densities[previous],
-        "energy_error": energy_errors,
+        "acceptance_rate": np.exp(log_ratios.clip(max=0)),
+        "log_weight": log_weights[states[kept]],
     }

@@ -182,8 +182,8 @@ class Posterior:
         if quiet:
             return result
         warn_unless_converged(result.draws)
-        # Gibbs chains, which have no NUTS statistics, reach unlisted modes by pivoting.
-        can_miss_modes = len(self.modes) > MAX_MODES and bool(result.draws.stats)
+        # Gibbs chains reach unlisted modes by pivoting.
+        can_miss_modes = len(self.modes) > MAX_MODES and result.draws.method == "nuts"
         if can_miss_modes and count_separated_modes(self.modes) > MAX_MODES / 2:
             warn_caller(
                 f"The posterior has more than {MAX_MODES} separate modes, and the draws cover "

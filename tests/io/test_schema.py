@@ -61,6 +61,7 @@ def test_renamed_classes_and_fields_read_and_write_the_same_keys(monkeypatch, tm
     assert fit.draws.mode_weights == (1.0,)
     fit.save(tmp_path / "fit.nc")
     expected = read_fit_record(FIXTURE_DIRECTORY / "prior_gamma.nc")
+    expected["draws"]["method"] = "nuts"
     assert read_fit_record(tmp_path / "fit.nc") == expected | {"family": "t"}
 
 

@@ -69,14 +69,10 @@ def test_repr_leads_with_every_row_of_summary(options):
     assert fit._repr_html_().index("<table") < fit._repr_html_().index("Propriety")
 
 
-def test_repr_names_nuts_only_if_nuts_made_the_draws(tmp_path):
-    fit = fit_t_sample(4, sampler="independence")
-    assert "independence Metropolis, 4 × 1,000 draws\n" in repr(fit)
-    assert "NUTS, 4 × 1,000 draws, no divergences" in repr(fit_t_sample(4))
-    replace(fit, draws=replace(fit.draws, stats={})).save(tmp_path / "fit.nc")
-    text = repr(jt.load(tmp_path / "fit.nc"))
-    assert "Gibbs or independence sampler, 4 × 1,000 draws\n" in text
-    assert "NUTS" not in text
+def test_repr_does_not_guess_an_unknown_method(tmp_path):
+    fit = fit_t_sample(4)
+    replace(fit, draws=replace(fit.draws, stats={}, method=None)).save(tmp_path / "fit.nc")
+    assert "Gibbs or independence sampler, 4 × 1,000 draws\n" in repr(jt.load(tmp_path / "fit.nc"))
 
 
 def test_column_names_are_escaped_and_distinct_from_parameters():

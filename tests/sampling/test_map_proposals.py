@@ -51,11 +51,11 @@ def test_statistics_are_those_of_a_metropolis_step():
     assert statistics["accepted"].mean() == pytest.approx(
         statistics["acceptance_rate"].mean(), abs=0.02
     )
-    assert statistics["accepted"][statistics["energy_error"] < 0].all()
     has_moved = np.diff(draws["sigma"]) != 0
     assert has_moved[statistics["accepted"][:, 1:]].all()
-    # Position and momentum are nearly standard normal in six dimensions each.
-    assert statistics["energy"].var() == pytest.approx(6, rel=0.2)
+    np.testing.assert_array_equal(np.diff(statistics["log_weight"]) != 0, has_moved)
+    # The weights have a mean of 1 under the proposal, and so their inverses under the posterior.
+    assert np.exp(-statistics["log_weight"]).mean() == pytest.approx(1, abs=0.05)
 
 
 def test_poor_map_is_refused():

@@ -108,7 +108,7 @@ def large_sample():
 def test_large_sample_matches_quadrature(large_sample, sampler):
     y, grid = large_sample
     fit = fit_location(y, nu_min=0.2, sampler=sampler)
-    assert ("tree_depth" in fit.draws.stats) == (sampler == "tuned")
+    assert (fit.draws.method == "nuts") == (sampler == "tuned")
     if sampler == "tuned":
         assert (fit.draws.stats["n_steps"] == 1).all()
     assert_agrees(fit, grid)

@@ -118,7 +118,7 @@ def test_small_sample_has_its_mass_near_the_limits_of_skew(seed, has_proposals):
     spec = build_extended_spec(ONES, y, family="skew_t", nu=2)
     edges, mass = integrate_on_grid(spec, 90, skew_range=(-4.5, 4.5))
     draws = sample_spec(spec, SamplerSettings(15_000, prefers_independence=has_proposals))
-    assert ("accepted" in draws.stats) == has_proposals
+    assert (draws.method == "independence") == has_proposals
     cdf, indices = np.cumsum(mass.sum(axis=(0, 1, 2))) / mass.sum(), np.array([29, 59])  # At ±1.5.
     assert_quantiles_match(np.arctanh(draws["skew"]), cdf[indices], edges[3][1:][indices], 3e-4)
 

@@ -33,7 +33,7 @@ def build_reference():
 def test_draws_match_independent_gibbs(sampler):
     X, y, expected = build_reference()
     fit = jt.fit(X, y, nu=NU, intercept=False, random_seed=0, sampler=sampler)
-    assert ("tree_depth" in fit.draws.stats) == (sampler == "tuned")
+    assert (fit.draws.method == "nuts") == (sampler == "tuned")
     actual = np.column_stack(list(fit.draws.pooled.values()))
     # Both runs have about 1,500 effective draws, so a shift's standard error is under 0.04.
     assert np.abs((actual.mean(0) - expected.mean(0)) / expected.std(0)).max() < 0.15

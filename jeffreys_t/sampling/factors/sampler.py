@@ -104,7 +104,8 @@ class _Chains:
             mode.conditional.map_to_parameters(rows[:, :d], rows[:, d:])
             for mode, rows in zip(self.modes, out, strict=True)
         ]
-        return Draws({name: np.stack([each[name] for each in values]) for name in values[0]})
+        stacked = {name: np.stack([each[name] for each in values]) for name in values[0]}
+        return Draws(stacked, method="factor_gibbs")
 
 
 def is_separated(draws: Draws) -> bool:

@@ -120,7 +120,9 @@ def sample_by_gibbs(
     labels = _label_by_mode(chains.mode_factors, positions)
     masses = np.bincount(labels.ravel()) / labels.size
     is_multimodal = count_separated_modes(modes) > 1
-    draws = build_draws(target, positions, {}, tuple(masses.tolist()) if is_multimodal else (1.0,))
+    draws = build_draws(
+        "gibbs", target, positions, {}, tuple(masses.tolist()) if is_multimodal else (1.0,)
+    )
     return SamplingResult(draws, partial(estimate_by_clusters, target, positions, labels))
 
 
@@ -184,14 +186,14 @@ class _Chains:
                 self._set_archive(self._run_chains(_ARCHIVE_SIZE, _ADAPTATION_RATE))
             positions = self._run_chains(draw_count)
         while True:
-            factor = compute_run_length_factor(build_draws(target, positions, {}))
+            factor = compute_run_length_factor(build_draws("gibbs", target, positions, {}))
             cost = self.thinning * self.sweep_cost * draw_count
             if factor < 1 or self.operation_count + cost > 1.1 * max_operations:
                 return positions, factor
             self._set_archive(positions)
             latest = self._run_chains(draw_count)
             # The earlier half may precede the discovery of a narrow mode.
-            if (factor := compute_run_length_factor(build_draws(target, latest, {}))) < 1:
+            if (factor := compute_run_length_factor(build_draws("gibbs", target, latest, {}))) < 1:
                 return latest, factor
             positions = np.hstack([positions, latest])[:, 1::2]
             self.thinning *= 2

@@ -119,7 +119,7 @@ def _mix_draws(components: list[Draws], masses: FloatArray, rng: np.random.Gener
 
     reported = sorted(masses[masses >= MIN_REPORTED_MODE_MASS].tolist(), reverse=True)
     values, stats = [each.values for each in components], [each.stats for each in components]
-    return Draws(mix_arrays(values), mix_arrays(stats), tuple(reported))
+    return Draws(mix_arrays(values), mix_arrays(stats), tuple(reported), "nuts")
 
 
 def _iter_attempts(
