@@ -38,7 +38,7 @@ def time_real_data():
 
 def _time_gradient(n, p, repeat_count=20):
     """Return the seconds per gradient. This is the only use of the sampler's internals."""
-    mode = jt.fit(*simulate_data(n, p), draws=8, chains=1).regression.posterior.modes[0]
+    mode = jt.fit(*simulate_data(n, p), draws=8, chains=1).regression.posterior.dense.modes[0]
     points = np.tile(mode.position, (repeat_count, 1))
     return measure_median_seconds(lambda: mode.subsample.target.density(points), 0.3) / repeat_count
 

@@ -14,7 +14,8 @@ from jeffreys_t.guard import ProprietyReport
 from jeffreys_t.numerics.least_squares import invert_upper
 from jeffreys_t.regression import ModelOptions, Regression, prepare_regression
 from jeffreys_t.results.fit import Fit
-from jeffreys_t.sampling.convergence import warn_unless_converged
+from jeffreys_t.sampling.driver import warn_if_unreliable
+from jeffreys_t.sampling.method import SamplingResult
 from jeffreys_t.sampling.posterior import mix_data_into_seed
 from jeffreys_t.sampling.settings import SamplerSettings
 from jeffreys_t.utils.progress import close_progress_bar, is_progress_visible, track_progress
@@ -186,5 +187,5 @@ def _sample_with_pymc(
         if statistic.ndim == 2 and statistic.dtype.kind in "biuf"
     }
     draws = Draws(values, stats, method="nuts")
-    warn_unless_converged(draws)
+    warn_if_unreliable(SamplingResult(draws))
     return draws

@@ -19,7 +19,6 @@ from jeffreys_t.nu_min_sensitivity import measure_nu_min_effect, warn_if_near_si
 from jeffreys_t.observations import Observations
 from jeffreys_t.priors import Prior
 from jeffreys_t.regression_spec import NuMin, RegressionSpec
-from jeffreys_t.sampling.group_posterior import create_posterior
 from jeffreys_t.sampling.posterior import Posterior
 from jeffreys_t.utils.blas import limit_blas_threads
 from jeffreys_t.utils.progress import show_progress_bar, track_progress
@@ -129,7 +128,7 @@ class Regression:
 
     @cached_property
     def posterior(self) -> Posterior:
-        return create_posterior(self.spec, self.propriety.exact_positions)
+        return Posterior(self.spec, self.propriety.exact_positions)
 
     def raise_if_improper(self) -> Self:
         """Return this regression, or raise if it is improper. Warn if ν can be too near ν*."""

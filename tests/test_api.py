@@ -72,7 +72,8 @@ def test_fit_is_thread_safe(fit):
 def test_copy_does_not_share_compiled_density_memory(duplicate):
     original = jt.fit(*STACKLOSS, random_seed=0)
     copied_density, original_density = (
-        fit.regression.posterior.transformed.density for fit in (duplicate(original), original)
+        fit.regression.posterior.dense.transformed.density
+        for fit in (duplicate(original), original)
     )
     assert copied_density.addresses[1] != original_density.addresses[1]
     assert copied_density(np.zeros(6))[0] == original_density(np.zeros(6))[0]

@@ -9,7 +9,7 @@ from scipy import integrate, stats
 from jeffreys_t.families import Normal, SkewT, StudentT, resolve_family
 from jeffreys_t.numerics.two_piece_median import compute_two_piece_median
 from jeffreys_t.regression import prepare_regression
-from jeffreys_t.sampling.group_posterior import create_posterior
+from jeffreys_t.sampling.posterior import Posterior
 from jeffreys_t.sampling.settings import SamplerSettings
 from tests.example_fits import build_grouped_frame
 from tests.references import compute_two_piece_mode
@@ -71,7 +71,7 @@ def test_samplers_refuse_a_subclass_of_a_known_family(base, formula):
     spec = prepare_regression(formula, build_grouped_frame(), "normal").spec
     spec = replace(spec, family=type("Laplace", (base,), {})())
     with pytest.raises(NotImplementedError, match="likelihood of the family Laplace"):
-        create_posterior(spec, ()).sample(SamplerSettings(), np.random.default_rng(0))
+        Posterior(spec).sample(SamplerSettings(), np.random.default_rng(0))
 
 
 @pytest.mark.parametrize(("name", "expected"), [("gaussian", Normal()), ("student", StudentT())])

@@ -5,8 +5,7 @@ from scipy import linalg
 
 from jeffreys_t.group_terms import list_correlation_labels
 from jeffreys_t.regression_spec import RegressionSpec
-from jeffreys_t.sampling.group_posterior import GroupApproximation
-from jeffreys_t.sampling.posterior import LaplaceApproximation
+from jeffreys_t.sampling.approximation import GroupApproximation, LaplaceApproximation
 
 _RIDGE = 1e-6  # Relative to the norm of a column, so that unidentified directions are wide.
 _INITIAL_NU_EXCESS = 4.0

@@ -15,7 +15,7 @@ from jeffreys_t.models.extensions import is_random, read_coefficient_priors, rea
 from jeffreys_t.models.regression_model import RegressionModel
 from jeffreys_t.models.variables import add_variables
 from jeffreys_t.regression import ModelOptions, Regression, prepare_regression
-from jeffreys_t.sampling.posterior import LaplaceApproximation
+from jeffreys_t.sampling.approximation import LaplaceApproximation
 from jeffreys_t.utils.progress import track_progress
 from jeffreys_t.utils.validation import check_choice, check_options
 from jeffreys_t.utils.warnings import warn_caller

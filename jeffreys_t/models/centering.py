@@ -13,7 +13,7 @@ from scipy import linalg, sparse
 from jeffreys_t.distributions.group_effects import PartialCentering, TermLayout, TermLikelihood
 from jeffreys_t.group_terms import GroupTerm, build_group_design
 from jeffreys_t.regression_spec import RegressionSpec
-from jeffreys_t.sampling.group_posterior import GroupApproximation
+from jeffreys_t.sampling.approximation import GroupApproximation
 from jeffreys_t.utils.typing import FloatArray
 
 _MIN_INITIAL_VARIANCE = 0.01  # Of whitened effects, relative to σ².

@@ -17,7 +17,7 @@ from scipy.special import softmax
 
 from jeffreys_t.distributions.coefficient_priors import Coefficients, Constraint
 from jeffreys_t.model_check.precision import compile_unoptimized
-from jeffreys_t.sampling.posterior import LaplaceApproximation
+from jeffreys_t.sampling.approximation import LaplaceApproximation
 from jeffreys_t.utils.typing import FloatArray
 from jeffreys_t.utils.validation import check_choice
 

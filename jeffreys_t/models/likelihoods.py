@@ -12,7 +12,7 @@ from jeffreys_t.distributions.marginalized_nu import MarginalizedNu
 from jeffreys_t.distributions.nu_priors import NuPrior
 from jeffreys_t.distributions.student_t import StudentT, TParameters
 from jeffreys_t.regression_spec import RegressionSpec
-from jeffreys_t.sampling.posterior import LaplaceApproximation
+from jeffreys_t.sampling.approximation import LaplaceApproximation
 
 
 @dataclass(frozen=True)

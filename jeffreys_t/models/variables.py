@@ -24,8 +24,7 @@ from jeffreys_t.models.data import add_data
 from jeffreys_t.models.extensions import add_coefficients
 from jeffreys_t.models.likelihoods import LikelihoodInputs, add_likelihood
 from jeffreys_t.regression_spec import RegressionSpec
-from jeffreys_t.sampling.group_posterior import GroupApproximation
-from jeffreys_t.sampling.posterior import LaplaceApproximation
+from jeffreys_t.sampling.approximation import GroupApproximation, LaplaceApproximation
 
 
 def add_variables(

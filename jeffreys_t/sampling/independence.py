@@ -7,6 +7,7 @@ integrated over β and σ is |NᵀVN|^−½ · (yᵀN(NᵀVN)⁻¹Nᵀy)^(−df/
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,10 +16,9 @@ from scipy.special import logsumexp, softmax
 
 from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.prior_normalization import ASINH_LOG_EXCESS_RANGE
-from jeffreys_t.sampling.attempt import Budget, SamplingResult, build_draws
-from jeffreys_t.sampling.convergence import has_converged
 from jeffreys_t.sampling.density.prior_table import evaluate_log_prior, tabulate_prior
 from jeffreys_t.sampling.density.target import TargetDensity
+from jeffreys_t.sampling.method import Budget, SamplingResult, build_draws
 from jeffreys_t.sampling.settings import SamplerSettings
 from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray, IndexArray
@@ -107,24 +107,28 @@ class _LatentModel:
 
 def sample_from_prior(
     target: TargetDensity, budget: Budget, settings: SamplerSettings, rng: np.random.Generator
-) -> SamplingResult:
-    """Raise the thinning until the chains converge or `budget` is used."""
+) -> Iterator[SamplingResult]:
+    """Yield runs with four times the thinning of the last, until `budget` is used."""
     model, n = _LatentModel(target), target.observations.n
     proposal_cost = 3000 + n * (100 + target.p / 4)
     max_count = budget.count_evaluations(proposal_cost, settings)
     thinning = 4 ** (model.residual_df - 1)
     while True:
-        chains = [_run_chain(model, settings.draws, thinning, rng) for _ in range(settings.chains)]
-        positions, log_means = map(np.array, zip(*chains, strict=True))
-        draws = build_draws("prior_independence", target, positions, {})
+        yield _run_chains(model, thinning, settings, rng)
         thinning *= 4
-        if has_converged(draws) or thinning * draws.size > max_count:
-            break
+        if thinning * settings.chains * settings.draws > max_count:
+            return
+
+
+def _run_chains(
+    model: _LatentModel, thinning: int, settings: SamplerSettings, rng: np.random.Generator
+) -> SamplingResult:
+    chains = [_run_chain(model, settings.draws, thinning, rng) for _ in range(settings.chains)]
+    positions, log_means = map(np.array, zip(*chains, strict=True))
     log_mean = logsumexp(log_means, b=1 / log_means.size)
     error = np.exp(log_means - log_mean).std() / math.sqrt(log_means.size)
-    return SamplingResult(
-        draws, lambda _: (float(log_mean + target.log_normal_constant), float(error))
-    )
+    estimate = float(log_mean + model.target.log_normal_constant), float(error)
+    return SamplingResult(build_draws(model.target, positions, {}), lambda _: estimate)
 
 
 def _run_chain(

@@ -5,14 +5,15 @@ all cores. Their importance weights show how exact the map is, and give the marg
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from jeffreys_t.sampling.attempt import SamplingResult, build_draws
 from jeffreys_t.sampling.convergence import REFERENCE_DRAW_COUNT
 from jeffreys_t.sampling.density.batch_likelihood import build_batch_likelihood
 from jeffreys_t.sampling.independence import select_states
+from jeffreys_t.sampling.method import SamplingResult, build_draws
 from jeffreys_t.sampling.reparameterization.transformed_posterior import TransformedPosterior
 from jeffreys_t.sampling.reparameterization.transport_map import apply_transport_map
 from jeffreys_t.sampling.settings import SamplerSettings
@@ -42,8 +43,8 @@ class _Proposals(NamedTuple):
 
 def sample_from_map(
     posterior: TransformedPosterior, settings: SamplerSettings, rng: np.random.Generator
-) -> SamplingResult | None:
-    """Return None if some weights are too large for the affordable number of proposals."""
+) -> Iterator[SamplingResult]:
+    """Yield one run, or none if some weights are too large for the affordable proposal count."""
     burn_in, cost = max(settings.tune or 0, _BURN_IN), posterior.evaluation_cost
     draw_count = settings.chains * (burn_in + settings.draws)
     has_product = posterior.target.is_normal_mixture and len(posterior.maps) == 1
@@ -62,7 +63,7 @@ def sample_from_map(
         log_weights = np.concatenate([batch.log_weights for batch in batches])
         count, weights = len(log_weights), np.exp(log_weights - log_weights.max())
         if not (required := 1 / weights.mean() / max_weight) <= max_thinning:
-            return None
+            return
         rejection_rate = np.abs(np.diff(weights)).mean() / weights.mean() / 2
         efficient = min(math.log(_MAX_REPEAT_PROBABILITY, rejection_rate), max_thinning)
         thinning = max(thinning, math.ceil(required), math.ceil(efficient))
@@ -80,11 +81,9 @@ def sample_from_map(
     log_mean = float(log_weights.max() + math.log(weights.mean()))
     stats = _compute_statistics(log_weights - log_mean, states, kept)
     stats["proposal_count"] = np.full(kept.shape, thinning)
-    draws = build_draws(
-        "independence", posterior.target, positions.reshape(*kept.shape, -1), stats, masses
-    )
+    draws = build_draws(posterior.target, positions.reshape(*kept.shape, -1), stats, masses)
     error = float(weights.std() / weights.mean() / math.sqrt(count))
-    return SamplingResult(draws, lambda _: (log_mean, error))
+    yield SamplingResult(draws, lambda _: (log_mean, error))
 
 
 def _draw_proposals(

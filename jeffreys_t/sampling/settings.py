@@ -20,6 +20,7 @@ class SamplerSettings:
     cores: int | None = None
     progressbar: bool = False
     prefers_independence: bool = False  # Try independence Metropolis from the map before NUTS.
+    is_pilot: bool = False  # Use a fraction of each method's budget.
 
     def __post_init__(self) -> None:
         check_count("draws", self.draws, _MIN_DRAWS)

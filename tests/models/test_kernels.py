@@ -69,7 +69,7 @@ def compute_log_ratios(model, target, template, indices, convert_parameters):
 )
 def test_scale_and_skew_kernel_matches_model(options):
     regression = prepare_regression("y ~ x", DATA, **options)
-    mode, model = regression.posterior.modes[0], build_model(regression)
+    mode, model = regression.posterior.dense.modes[0], build_model(regression)
     assert {rv.name for rv in model.free_RVs} == set(regression.spec.parameter_names)
     template, indices = mode.position + 0.3, np.arange(len(mode.position))
     log_ratios = compute_log_ratios(model, mode.target, template, indices, dict)

@@ -24,7 +24,7 @@ def tiny_cache(monkeypatch):
 
 def test_shards_sum_to_the_density():
     fit = jt.fit(*DATA, censored=SIDES, weights=np.linspace(1, 2, 1500), draws=8, random_seed=0)
-    target, position = fit.regression.posterior.transformed.target, RNG.normal(size=5)
+    target, position = fit.regression.posterior.dense.transformed.target, RNG.normal(size=5)
     values, gradients = zip(
         *(shard(position) for shard in target.split_into_shards(1)), strict=True
     )

@@ -9,10 +9,11 @@ from scipy import stats
 
 import jeffreys_t as jt
 from jeffreys_t.regression import prepare_regression
-from jeffreys_t.sampling import batching, fallback
-from jeffreys_t.sampling.attempt import Budget
+from jeffreys_t.sampling import batching, dense_sampler
+from jeffreys_t.sampling.driver import run_methods
 from jeffreys_t.sampling.gibbs import chains
 from jeffreys_t.sampling.independence import sample_from_prior
+from jeffreys_t.sampling.method import Budget, Method
 from jeffreys_t.sampling.settings import SamplerSettings
 from tests.datasets import load
 from tests.quadrature import build_edges, integrate_posterior
@@ -43,7 +44,8 @@ GRID_CASES = {
 
 def run_gibbs(posterior, seed=0):
     rng = np.random.default_rng(seed)
-    return chains.sample_by_gibbs(posterior.modes, BUDGET, SamplerSettings(2000), rng)
+    results = chains.sample_by_gibbs(posterior.dense.modes, BUDGET, SamplerSettings(2000), rng)
+    return run_methods([Method("gibbs", results)])
 
 
 @pytest.mark.parametrize("variant", ["default", "tempered", "metropolis only"])
@@ -57,7 +59,7 @@ def test_gibbs_matches_quadrature(case, variant, monkeypatch):
     edges = np.union1d(build_edges(0.3, 1e-3, 300, 40), np.linspace(-1.5, 2.5, 120))
     grid = integrate_posterior(Y, edges, (2e-3, 300), size=40, **grid_options)
     grid.assert_matches(attempt.draws, tolerance=0.008)
-    estimate, error = attempt.estimate_log_marginal_likelihood(np.random.default_rng(1))
+    estimate, error = attempt.estimate_log_constant(np.random.default_rng(1))
     assert estimate == pytest.approx(grid.log_marginal_likelihood, abs=4 * error + 0.02)
 
 
@@ -99,11 +101,12 @@ def test_independence_sampler_matches_quadrature(row_count, a):
     prior = jt.priors.Independence(a=a)
     target = prepare_regression(
         "y ~ 1", {"y": y}, nu_min=0.8, prior=prior
-    ).posterior.transformed.target
-    attempt = sample_from_prior(target, BUDGET, SamplerSettings(2000), np.random.default_rng(0))
+    ).posterior.dense.transformed.target
+    results = sample_from_prior(target, BUDGET, SamplerSettings(2000), np.random.default_rng(0))
+    attempt = run_methods([Method("prior_independence", results)])
     grid = integrate_posterior(y, build_edges(y, 1e-4, 1e5, 50), (1e-4, 1e5), nu_min=0.8, a=a)
     grid.assert_matches(attempt.draws, tolerance=0.01)
-    estimate, error = attempt.estimate_log_marginal_likelihood(None)
+    estimate, error = attempt.estimate_log_constant(None)
     assert estimate == pytest.approx(grid.log_marginal_likelihood, abs=4 * error + 0.03)
 
 
@@ -135,13 +138,13 @@ def test_fill_value_does_not_move_the_fit(fill_value):
 
 def test_nuts_stops_at_its_budget():
     posterior = prepare_regression("y ~ 1", {"y": Y}, nu_min=2).posterior
-    run = partial(fallback.sample_by_nuts, posterior.transformed, fallback._FAST)
-    assert run(Budget(0, 1.1), SamplerSettings(), np.random.default_rng(0)) is None
-    assert run(Budget(0, 30), SamplerSettings(), np.random.default_rng(0)) is not None
+    run = partial(dense_sampler.sample_by_nuts, posterior.dense.transformed, dense_sampler._FAST)
+    assert not list(run(Budget(0, 1.1), SamplerSettings(), np.random.default_rng(0)))
+    assert list(run(Budget(0, 30), SamplerSettings(), np.random.default_rng(0)))
 
 
 def test_overflowing_residuals_do_not_count_as_fitted():
-    target = prepare_regression("y ~ 1", {"y": Y}).posterior.transformed.target
+    target = prepare_regression("y ~ 1", {"y": Y}).posterior.dense.transformed.target
     assert target.density(np.array([0.01, -400.0, 35.0]))[0] == -np.inf
 
 
@@ -184,14 +187,14 @@ def test_error_in_batched_evaluation_is_raised(monkeypatch):
 
 
 def test_pilot_sample_uses_one_core(monkeypatch):
-    monkeypatch.setattr(fallback, "_MAX_INDEPENDENCE_SD", 0)
-    core_counts, run_nuts = [], fallback.run_nuts
+    monkeypatch.setattr(dense_sampler, "_MAX_INDEPENDENCE_SD", 0)
+    core_counts, run_nuts = [], dense_sampler.run_nuts
 
     def record_cores(density, draw_position, configuration, settings, *arguments):
         core_counts.append(settings.usable_cores)
         return run_nuts(density, draw_position, configuration, settings, *arguments)
 
-    monkeypatch.setattr(fallback, "run_nuts", record_cores)
+    monkeypatch.setattr(dense_sampler, "run_nuts", record_cores)
     prepare_regression("dat ~ 1", load("MASS/newcomb"), nu_min=1).posterior.draw_pilot_sample()
     assert set(core_counts) == {1}
 

@@ -20,7 +20,7 @@ X, Y = RNG.normal(size=(700, 3)), RNG.standard_t(3, 700)
     [{}, {"weights": RNG.uniform(1, 9, 700)}, {"family": "skew_t"}, {"resolution": 0.5}],
 )
 def test_batch_likelihood_completes_the_density(options):
-    mode = prepare_regression(X, Y, **options).posterior.modes[0]
+    mode = prepare_regression(X, Y, **options).posterior.dense.modes[0]
     target, layout = mode.target, mode.target.layout
     positions = mode.position + np.random.default_rng(1).normal(size=(150, layout.dimension))
     positions[:50, layout.u] = np.linspace(-8, 40, 50)  # At a huge ν the product rounds.
@@ -60,8 +60,8 @@ def test_statistics_are_those_of_a_metropolis_step():
 
 def test_poor_map_is_refused():
     y = np.random.default_rng(2).standard_t(0.4, 25)
-    transformed = prepare_regression(X[:25], y).posterior.transformed
-    assert sample_from_map(transformed, SamplerSettings(), np.random.default_rng(0)) is None
+    transformed = prepare_regression(X[:25], y).posterior.dense.transformed
+    assert not list(sample_from_map(transformed, SamplerSettings(), np.random.default_rng(0)))
 
 
 def test_nuts_takes_over_where_proposals_do_not_apply():

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from jeffreys_t.sampling import batching, fallback
-from jeffreys_t.sampling.attempt import Budget
+from jeffreys_t.sampling import batching, dense_sampler
+from jeffreys_t.sampling.driver import run_methods
 from jeffreys_t.sampling.gibbs import chains
+from jeffreys_t.sampling.method import Budget, Method
 from jeffreys_t.sampling.posterior import Posterior
 from jeffreys_t.sampling.settings import SamplerSettings
 from tests.datasets import load
@@ -80,21 +81,25 @@ def grid_case(request):
     return spec, *integrate_on_grid(spec, 30 if request.param == "all options" else 80)
 
 
-@pytest.mark.parametrize("method", ["default", "nuts", "gibbs", "tempered latent weights"])
+@pytest.mark.parametrize(
+    "method", ["default", "independence", "nuts", "gibbs", "tempered latent weights"]
+)
 def test_draws_and_marginal_likelihood_match_quadrature(grid_case, method, monkeypatch):
     spec, edges, mass = grid_case
     posterior, rng = Posterior(spec), np.random.default_rng(0)
     if method == "tempered latent weights":
         monkeypatch.setattr(chains, "MAX_RIDGE_NU", np.inf)
         monkeypatch.setattr(chains, "_MAX_SKEWED_MIXTURE_NU", np.inf)
-    if method == "default":
-        methods = fallback.list_methods(posterior.modes, lambda: posterior.transformed, True)
-        result = fallback.run_fallback_sequence(methods, SETTINGS, rng)
+    if method in ("default", "independence"):
+        settings = SamplerSettings(SETTINGS.draws, prefers_independence=method == "independence")
+        methods = posterior.dense.list_methods(settings, rng)
     elif method == "nuts":
-        configuration = fallback._CONSERVATIVE
-        result = fallback.sample_by_nuts(posterior.transformed, configuration, None, SETTINGS, rng)
+        arguments = posterior.dense.transformed, dense_sampler._CONSERVATIVE, None, SETTINGS, rng
+        methods = [Method("nuts", dense_sampler.sample_by_nuts(*arguments))]
     else:
-        result = chains.sample_by_gibbs(posterior.modes, Budget(4e9, 0), SETTINGS, rng)
+        arguments = posterior.dense.modes, Budget(4e9, 0), SETTINGS, rng
+        methods = [Method("gibbs", chains.sample_by_gibbs(*arguments))]
+    result = run_methods(methods)
     values = result.draws.values
     draws = {0: values["beta"][..., 0]}
     if "sigma" in values:
@@ -107,7 +112,7 @@ def test_draws_and_marginal_likelihood_match_quadrature(grid_case, method, monke
         cdf = np.cumsum(mass.sum(axis=tuple({0, 1, 2, 3} - {axis}))) / mass.sum()
         indices = np.searchsorted(cdf, PROBABILITIES[:-1])
         assert_quantiles_match(actual, cdf[indices], edges[axis][1:][indices], 0.012)
-    estimate, error = result.estimate_log_marginal_likelihood(rng)
+    estimate, error = result.estimate_log_constant(rng)
     assert error < 0.05
     assert estimate == pytest.approx(np.log(mass.sum()), abs=4.5 * error + 0.02)
 

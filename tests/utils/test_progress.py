@@ -56,7 +56,7 @@ def run_tracked(function, progressbar=True):
     [
         ("build_design", "Reading the data"),
         ("assess_propriety", "Checking propriety"),
-        ("create_posterior", "Finding the modes"),
+        ("Posterior", "Finding the modes"),
     ],
 )
 def test_bar_names_the_phase_that_blocks_the_caller(name, label, terminal, monkeypatch):

@@ -1,7 +1,7 @@
-"""Chains of the Gibbs sampler: warm-up, extension until convergence, and marginal likelihood."""
+"""Chains of the Gibbs sampler: warm-up, tempering, extension, and marginal likelihood."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,7 +10,6 @@ from scipy.linalg import block_diag
 
 from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.numerics.multivariate_t import fit_multivariate_t
-from jeffreys_t.sampling.attempt import Budget, SamplingResult, build_draws
 from jeffreys_t.sampling.bridge_sampling import estimate_by_clusters
 from jeffreys_t.sampling.convergence import compute_run_length_factor
 from jeffreys_t.sampling.density.target import TargetDensity
@@ -26,6 +25,7 @@ from jeffreys_t.sampling.gibbs.metropolis import (
     find_nearest_mode,
 )
 from jeffreys_t.sampling.gibbs.sweeps import run_sweeps
+from jeffreys_t.sampling.method import Budget, SamplingResult, build_draws
 from jeffreys_t.sampling.modes.search import Mode, count_separated_modes
 from jeffreys_t.sampling.settings import SamplerSettings
 from jeffreys_t.utils.progress import show_progress_bar
@@ -93,37 +93,23 @@ def _count_pivots(target: TargetDensity) -> int:
 
 def sample_by_gibbs(
     modes: list[Mode], budget: Budget, settings: SamplerSettings, rng: np.random.Generator
-) -> SamplingResult:
-    """Double the length of the chains until they converge or `budget` is used.
+) -> Iterator[SamplingResult]:
+    """Yield runs of doubling length until `budget` is used.
 
     Tempering is added at once where ν is so small that a mode could hide from untempered chains,
     and otherwise when they are too far from convergence for the rest of the budget.
     """
     target = modes[0].target
     operations = budget.count_evaluations(target.evaluation_cost, settings) * target.evaluation_cost
-    with (
-        ThreadPoolExecutor(min(settings.chains, settings.usable_cores)) as pool,
-        show_progress_bar("Gibbs sampling", int(operations), settings.progressbar) as show_progress,
-    ):
-        chains = _Chains(modes, settings, rng, pool, show_progress)
-        positions, factor = None, math.inf
-        tempered_cost = (
-            estimate_sweep_cost(modes[0], len(_POWERS)) * settings.chains * settings.draws
-        )
-        if target.compute_nu(modes[0].position) > MAX_RIDGE_NU or 4 * tempered_cost > operations:
-            positions, factor = chains.run_until_converged(operations * _UNTEMPERED_FRACTION)
-        if positions is None or factor >= 1:
-            if factor > 1 / _UNTEMPERED_FRACTION and chains.add_tempering():
-                positions = None
-            positions, _ = chains.run_until_converged(operations, positions)
-
-    labels = _label_by_mode(chains.mode_factors, positions)
-    masses = np.bincount(labels.ravel()) / labels.size
-    is_multimodal = count_separated_modes(modes) > 1
-    draws = build_draws(
-        "gibbs", target, positions, {}, tuple(masses.tolist()) if is_multimodal else (1.0,)
-    )
-    return SamplingResult(draws, partial(estimate_by_clusters, target, positions, labels))
+    chains, run_length_factor = _Chains(modes, settings, rng, operations), math.inf
+    tempered_cost = estimate_sweep_cost(modes[0], len(_POWERS)) * settings.chains * settings.draws
+    if target.compute_nu(modes[0].position) > MAX_RIDGE_NU or 4 * tempered_cost > operations:
+        for result in chains.iter_results(operations * _UNTEMPERED_FRACTION):
+            yield result
+        run_length_factor = compute_run_length_factor(result.draws)
+    if run_length_factor > 1 / _UNTEMPERED_FRACTION:
+        chains.add_tempering()
+    yield from chains.iter_results(operations)
 
 
 class _Chains:
@@ -134,11 +120,11 @@ class _Chains:
         modes: list[Mode],
         settings: SamplerSettings,
         rng: np.random.Generator,
-        pool: ThreadPoolExecutor,
-        show_progress: Callable[[int], None],
+        total_operations: float,
     ) -> None:
-        self.mode, self.settings = modes[0], settings
-        self.pool, self.show_progress = pool, show_progress
+        self.mode, self.settings, self.total_operations = modes[0], settings, total_operations
+        self.is_multimodal = count_separated_modes(modes) > 1
+        self.positions: FloatArray | None = None  # The draws so far; None before a warm-up.
         self.target = target = modes[0].target
         values, log_probabilities = target.compiled_atoms
         self.density = Density(
@@ -163,40 +149,46 @@ class _Chains:
         """Of all chains together."""
         return self.settings.chains * estimate_sweep_cost(self.mode, len(self.powers))
 
-    def add_tempering(self) -> bool:
-        """Add the powers at which σ keeps some degrees of freedom; return whether there are any."""
+    def add_tempering(self) -> None:
+        """Add the powers at which σ keeps some degrees of freedom, if any, and start again."""
         powers = _POWERS[_POWERS * (self.target.spec.sigma_df + self.target.p) > self.target.p + 2]
         if len(powers) > 1:
             self.powers, self.states = powers, np.repeat(self.states, len(powers), axis=1)
-        return len(powers) > 1
+            self.positions = None
 
-    def run_until_converged(
-        self, max_operations: float, positions: FloatArray | None = None
-    ) -> tuple[FloatArray, float]:
-        """Return the draws, and the factor by which the run is too short; below 1 is enough."""
-        draw_count, target = self.settings.draws, self.target
-        if positions is None:
-            affordable = (max_operations - self.operation_count) / self.sweep_cost / draw_count
-            # Halved from the maximum, so that the last doubling uses the whole budget.
-            self.thinning = max(1, int(0.9 * affordable))
-            max_thinning = 2 * _get_min_operations(self.mode) / self.sweep_cost / draw_count
-            while self.thinning > max(1, max_thinning):
-                self.thinning //= 2
-            for _ in range(_WARMUP_ROUNDS):
-                self._set_archive(self._run_chains(_ARCHIVE_SIZE, _ADAPTATION_RATE))
-            positions = self._run_chains(draw_count)
+    def iter_results(self, max_operations: float) -> Iterator[SamplingResult]:
+        """Yield the draws so far, and again after each doubling within `max_operations`."""
+        draw_count = self.settings.draws
+        if self.positions is None:
+            self._warm_up(max_operations)
+            self.positions = self._run_chains(draw_count)
         while True:
-            factor = compute_run_length_factor(build_draws("gibbs", target, positions, {}))
+            yield self._build_result(self.positions)
             cost = self.thinning * self.sweep_cost * draw_count
-            if factor < 1 or self.operation_count + cost > 1.1 * max_operations:
-                return positions, factor
-            self._set_archive(positions)
+            if self.operation_count + cost > 1.1 * max_operations:
+                return
+            self._set_archive(self.positions)
             latest = self._run_chains(draw_count)
             # The earlier half may precede the discovery of a narrow mode.
-            if (factor := compute_run_length_factor(build_draws("gibbs", target, latest, {}))) < 1:
-                return latest, factor
-            positions = np.hstack([positions, latest])[:, 1::2]
+            yield self._build_result(latest)
+            self.positions = np.hstack([self.positions, latest])[:, 1::2]
             self.thinning *= 2
+
+    def _warm_up(self, max_operations: float) -> None:
+        """Choose the thinning of the first run, and fit the proposals."""
+        run_cost = self.sweep_cost * self.settings.draws
+        # Halved from the maximum, so that the last doubling uses the whole budget.
+        self.thinning = max(1, int(0.9 * (max_operations - self.operation_count) / run_cost))
+        while self.thinning > max(1, 2 * _get_min_operations(self.mode) / run_cost):
+            self.thinning //= 2
+        for _ in range(_WARMUP_ROUNDS):
+            self._set_archive(self._run_chains(_ARCHIVE_SIZE, _ADAPTATION_RATE))
+
+    def _build_result(self, positions: FloatArray) -> SamplingResult:
+        labels = _label_by_mode(self.mode_factors, positions)
+        masses = np.bincount(labels.ravel()) / labels.size if self.is_multimodal else np.ones(1)
+        draws = build_draws(self.target, positions, {}, tuple(masses.tolist()))
+        return SamplingResult(draws, partial(estimate_by_clusters, self.target, positions, labels))
 
     def _set_archive(self, positions: FloatArray) -> None:
         archive = np.concatenate(positions)
@@ -228,16 +220,21 @@ class _Chains:
         thinnings = [self.thinning] * len(out)
         # No sweeps: compile in this thread, since Ctrl-C does not reach those of the pool.
         advance(self.states[0], self.step_sizes[0], self.thinning, self.generators[0], out[0, :0])
-        for run in iter_row_slices(
+        runs = iter_row_slices(
             draw_count, self.thinning, int(_OPERATIONS_PER_CALL / self.sweep_cost)
+        )
+        with (
+            ThreadPoolExecutor(min(len(out), self.settings.usable_cores)) as pool,
+            show_progress_bar(
+                "Gibbs sampling", int(self.total_operations), self.settings.progressbar
+            ) as show_progress,
         ):
-            list(
-                self.pool.map(
-                    advance, self.states, self.step_sizes, thinnings, self.generators, out[:, run]
-                )
-            )
-            self.operation_count += (run.stop - run.start) * self.thinning * self.sweep_cost
-            self.show_progress(int(self.operation_count))
+            show_progress(int(self.operation_count))
+            for run in runs:
+                arguments = self.states, self.step_sizes, thinnings, self.generators, out[:, run]
+                list(pool.map(advance, *arguments))
+                self.operation_count += (run.stop - run.start) * self.thinning * self.sweep_cost
+                show_progress(int(self.operation_count))
         return out
 
 

@@ -111,5 +111,4 @@ class TransformedGroupPosterior:
         values = self.map_to_parameters(positions.reshape(-1, positions.shape[2]), rng)
         stats = {name: x[:, ::thinning].copy() for name, x in run.stats.items()}
         stats["diverging"] = run.stats["diverging"].reshape(*shape, thinning).any(axis=-1)
-        values = {name: x.reshape(*shape, *x.shape[1:]) for name, x in values.items()}
-        return Draws(values, stats, method="nuts")
+        return Draws({name: x.reshape(*shape, *x.shape[1:]) for name, x in values.items()}, stats)

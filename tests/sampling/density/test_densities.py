@@ -40,7 +40,7 @@ def build_mode_and_model(kind):
     logp = untransformed.logp()
     gradient = pt.concatenate([x.ravel() for x in pt.grad(logp, values)])
     function = compile_unoptimized(values, [logp, gradient])
-    return regression.posterior.modes[0], function
+    return regression.posterior.dense.modes[0], function
 
 
 @pytest.mark.parametrize("kind", OPTIONS)
@@ -66,7 +66,7 @@ def iter_reparameterizations():
     groups = {"y": pair, "g": ["a"] * 20 + list("bbc")}
     for options in ({}, {"prior": "villa_walker"}, {"resolution": 2.0}):
         posterior = prepare_regression("y ~ g", groups, **options).posterior
-        assert len(posterior.modes) == 2
+        assert len(posterior.dense.modes) == 2
         yield posterior.transformed
 
 
@@ -83,7 +83,7 @@ def test_reparameterized_gradients_match_finite_differences():
 
 def test_extreme_outliers_and_small_sigma_do_not_overflow():
     y = np.append(Y[:-40], 10.0 ** np.arange(20, 60))
-    target = prepare_regression(X, y, nu=0.5).posterior.modes[0].target
+    target = prepare_regression(X, y, nu=0.5).posterior.dense.modes[0].target
     positions = np.array([[0, 0, 0, 0, 0, 0, s, np.log(0.5)] for s in (0.0, -40.0)])
     beta, sigma = target.map_to_parameters(positions).values()
     residuals = y - beta @ target.observations.X.T

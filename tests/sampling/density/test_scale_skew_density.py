@@ -51,7 +51,7 @@ def compute_log_likelihood(data, values, nu):
 @models
 @row_options
 def test_kernel_matches_scipy_with_all_jacobians(model, options):
-    mode = Posterior(build_extended_spec(X, Y, *MODELS[model], nu=3.5, **options)).modes[0]
+    mode = Posterior(build_extended_spec(X, Y, *MODELS[model], nu=3.5, **options)).dense.modes[0]
     target, rng = mode.target, np.random.default_rng(1)
     d = target.continuous_dimension
 
@@ -76,7 +76,11 @@ def test_kernel_matches_scipy_with_all_jacobians(model, options):
 @pytest.mark.parametrize("prior", ["independence", priors.VillaWalker(4)], ids=["nu", "discrete"])
 def test_gradients_match_finite_differences(model, options, prior):
     posterior = Posterior(build_extended_spec(X, Y, *MODELS[model], prior=prior, **options))
-    mode, transformed, rng = posterior.modes[0], posterior.transformed, np.random.default_rng(2)
+    mode, transformed, rng = (
+        posterior.dense.modes[0],
+        posterior.dense.transformed,
+        np.random.default_rng(2),
+    )
     position = mode.position + 0.2 * rng.normal(size=len(mode.position))
     for skew in (0.0, -1.2):
         position[mode.target.layout.skew] = skew
@@ -88,7 +92,7 @@ def test_gradients_match_finite_differences(model, options, prior):
 
 @row_options
 def test_shards_sum_to_the_density(options):
-    mode = Posterior(build_extended_spec(X, Y, *MODELS["both"], **options)).modes[0]
+    mode = Posterior(build_extended_spec(X, Y, *MODELS["both"], **options)).dense.modes[0]
     position = mode.position + 0.1
     terms = zip(*(shard(position) for shard in mode.target.split_into_shards(1)), strict=True)
     for actual, expected in zip(terms, mode.target.density(position), strict=True):
@@ -109,7 +113,8 @@ def test_linearized_volume_gives_the_same_mode(monkeypatch):
 )
 def test_nuts_has_a_coordinate_for_nu_only_if_it_is_continuous(options, dimension):
     assert (
-        Posterior(build_extended_spec(X, Y, **options)).transformed.density.dimension == dimension
+        Posterior(build_extended_spec(X, Y, **options)).dense.transformed.density.dimension
+        == dimension
     )
 
 

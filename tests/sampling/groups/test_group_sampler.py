@@ -55,7 +55,7 @@ def assert_matches_grid(draws, edges, mass):
 def test_gradient_matches_finite_differences(formula, options):
     data = simulate_levels(120, 60 if "sigma" in options else 20, tau=30)
     data.loc[:1, "y"] += [25, 50]
-    mode = prepare_regression(formula, data, **options).posterior.group_modes[0]
+    mode = prepare_regression(formula, data, **options).posterior.sampler.modes[0]
     transformed = mode.transformed
     if not transformed.is_marginal:  # With the weight of a second, nearby mode.
         nearby = replace(

@@ -1,18 +1,19 @@
-"""Chains of the factor sampler, extended until they converge."""
+"""Chains of the factor sampler, and their extension by joint steps and thinning."""
 
 import math
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice, repeat
 
 import numpy as np
 
 from jeffreys_t.draws import Draws
-from jeffreys_t.sampling.attempt import Budget
 from jeffreys_t.sampling.convergence import compute_run_length_factor
 from jeffreys_t.sampling.factors.chain import Chain
 from jeffreys_t.sampling.factors.initialization import FactorMode
 from jeffreys_t.sampling.factors.sweeps import Tuning
 from jeffreys_t.sampling.gibbs.hamiltonian import Metric
+from jeffreys_t.sampling.method import Budget, SamplingResult
 from jeffreys_t.sampling.modes.lbfgs import estimate_u_variance
 from jeffreys_t.sampling.modes.search import Mode
 from jeffreys_t.sampling.settings import SamplerSettings
@@ -21,58 +22,64 @@ from jeffreys_t.utils.progress import show_progress_bar
 from jeffreys_t.utils.typing import FloatArray
 
 _TUNE, _ADAPTATION_RATE, _LEAPFROG_COUNT = 80, 0.1, 5
-_MIN_SEPARATED_RHAT = 1.3
+_MIN_SEPARATED_RHAT = 1.3  # Above this, longer chains would not help.
 _U_WIDTH = 5.0  # In standard deviations.
 _EVALUATIONS_PER_SWEEP, _LEVEL_COST, _WEIGHT_COST = 14, 400, 40
 _MAX_GROWTH = 8  # Of the thinning: a poor run says little about the length that suffices.
 FACTOR_BUDGET = Budget(operations=1e10, evaluations_per_draw=8)  # An evaluation is a sweep.
 
 
-def sample_factor_posterior(
-    modes: list[FactorMode],
-    settings: SamplerSettings,
-    rng: np.random.Generator,
-    budget: Budget = FACTOR_BUDGET,
-) -> Draws:
-    """Start a chain at each of `modes` in turn. Add joint steps, then thinning, within `budget`.
+class FactorChains:
+    """Chains that start at each of `modes` in turn.
 
     There are more chains than `settings` asks for if there are more modes. They cross a low barrier
     between modes, and a high one shows in their R-hat.
     """
-    chain_count = max(settings.chains, len(modes))
-    with ThreadPoolExecutor(min(chain_count, settings.usable_cores)) as pool:
-        chains = _Chains(modes, chain_count, rng, pool)
-        chains.run_sweeps("Tuning", settings.tune or _TUNE, 1, _ADAPTATION_RATE)
-        sweeps_per_draw = budget.count_evaluations(chains.sweep_cost, settings)
-        sweeps_per_draw /= chain_count * settings.draws
-        thinning = 1
-        while True:  # Each run is the warm-up of the next.
-            draws = chains.draw_sample(settings.draws, thinning)
-            factor, sweeps_per_draw = compute_run_length_factor(draws), sweeps_per_draw - thinning
-            if factor < 1 or sweeps_per_draw < 2 * thinning:
-                return draws
-            if not chains.has_joint_step and modes[0].conditional.joint_rows is not None:
-                chains.has_joint_step = True
-            elif len(modes) > 1 and is_separated(draws):
-                return draws
-            else:
-                growth = min(max(2, 1.5 * factor), _MAX_GROWTH)
-                thinning = int(min(growth * thinning, sweeps_per_draw))
 
-
-class _Chains:
     def __init__(
-        self,
-        modes: list[FactorMode],
-        count: int,
-        rng: np.random.Generator,
-        pool: ThreadPoolExecutor,
+        self, modes: list[FactorMode], settings: SamplerSettings, rng: np.random.Generator
     ) -> None:
-        self.modes, self.pool = list(islice(cycle(modes), count)), pool
+        count = max(settings.chains, len(modes))
+        self.settings, self.mode_count = settings, len(modes)
+        self.modes = list(islice(cycle(modes), count))
         conditionals = (mode.conditional for mode in self.modes)
         self.chains = list(map(Chain, conditionals, rng.spawn(count), strict=True))
         self.target, self.level_count = modes[0].conditional.target, len(self.chains[0].effects)
         self.has_joint_step = False
+        self.are_separated = False  # The last run's chains stayed in different modes.
+
+    def iter_results(self, budget: Budget) -> Iterator[SamplingResult]:
+        """Yield a run, then one with joint steps, then thinned ones until `budget` is used."""
+        self.run_sweeps("Tuning", self.settings.tune or _TUNE, 1, _ADAPTATION_RATE)
+        sweeps_per_draw = budget.count_evaluations(self.sweep_cost, self.settings)
+        sweeps_per_draw /= len(self.chains) * self.settings.draws
+        thinning = 1
+        while True:  # Each run is the warm-up of the next.
+            draws = self.draw_sample(self.settings.draws, thinning)
+            self.are_separated = (
+                self.mode_count > 1 and np.nanmax(draws.diagnostics[2]) > _MIN_SEPARATED_RHAT
+            )
+            yield SamplingResult(draws, problem=self._describe_separation())
+            sweeps_per_draw -= thinning
+            if sweeps_per_draw < 2 * thinning:
+                return
+            if not self.has_joint_step and self.modes[0].conditional.joint_rows is not None:
+                self.has_joint_step = True
+            elif self.are_separated:
+                return
+            else:
+                growth = min(max(2, 1.5 * compute_run_length_factor(draws)), _MAX_GROWTH)
+                thinning = int(min(growth * thinning, sweeps_per_draw))
+
+    def _describe_separation(self) -> str | None:
+        if not self.are_separated:
+            return None
+        return (
+            f"The posterior has {self.mode_count} separate modes of similar mass, and the sampler "
+            "for a large factor cannot move between them, so the credible intervals are "
+            "approximate. The usual cause is two regimes or a cluster of bad leverage points. "
+            "Add a term that distinguishes those rows."
+        )
 
     @property
     def sweep_cost(self) -> float:
@@ -92,9 +99,12 @@ class _Chains:
         options = repeat(self.has_joint_step), repeat(thinning)
         # Compile in this thread, where Ctrl-C can stop it.
         chains[0].run_sweeps(tunings[0], self.has_joint_step, 1, out[0, :0])
-        with show_progress_bar(label, draw_count) as show_progress:
+        with (
+            ThreadPoolExecutor(min(len(chains), self.settings.usable_cores)) as pool,
+            show_progress_bar(label, draw_count) as show_progress,
+        ):
             for start, stop in iter_step_ranges(draw_count, thinning * self.sweep_cost):
-                list(self.pool.map(Chain.run_sweeps, chains, tunings, *options, out[:, start:stop]))
+                list(pool.map(Chain.run_sweeps, chains, tunings, *options, out[:, start:stop]))
                 show_progress(stop)
         return out
 
@@ -104,13 +114,7 @@ class _Chains:
             mode.conditional.map_to_parameters(rows[:, :d], rows[:, d:])
             for mode, rows in zip(self.modes, out, strict=True)
         ]
-        stacked = {name: np.stack([each[name] for each in values]) for name in values[0]}
-        return Draws(stacked, method="factor_gibbs")
-
-
-def is_separated(draws: Draws) -> bool:
-    """Return whether the chains differ so much that longer ones would not help."""
-    return bool(np.nanmax(draws.diagnostics[2]) > _MIN_SEPARATED_RHAT)
+        return Draws({name: np.stack([each[name] for each in values]) for name in values[0]})
 
 
 def _build_tuning(mode: Mode, adaptation_rate: float) -> Tuning:

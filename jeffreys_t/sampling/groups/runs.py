@@ -1,22 +1,22 @@
 """NUTS on a model with group effects: pilot runs that fit the maps, then the fallback sequence."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 from scipy.special import softmax
 
 from jeffreys_t.draws import Draws
 from jeffreys_t.group_terms import GroupTerm
-from jeffreys_t.sampling.attempt import MIN_REPORTED_MODE_MASS, Budget
 from jeffreys_t.sampling.bridge_sampling import estimate_log_constant
-from jeffreys_t.sampling.convergence import compute_run_length_factor, has_converged, select_attempt
+from jeffreys_t.sampling.convergence import compute_run_length_factor
+from jeffreys_t.sampling.driver import run_methods
 from jeffreys_t.sampling.groups.modes import GroupMode, split_into_components
 from jeffreys_t.sampling.groups.transformed import TransformedGroupPosterior
-from jeffreys_t.sampling.nuts import SamplerConfiguration
+from jeffreys_t.sampling.method import MIN_REPORTED_MODE_MASS, Budget, Method, SamplingResult
+from jeffreys_t.sampling.nuts import NutsRun, SamplerConfiguration
 from jeffreys_t.sampling.settings import SamplerSettings
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.typing import FloatArray, IndexArray
@@ -36,16 +36,9 @@ _PILOT_CHAINS, _PILOT_DRAWS = 2, (40, 150)
 _MIN_THREE_STEP_SIZE = 0.5  # A pilot with longer steps has found a nearly normal density.
 _MIN_THREE_STEP_ROWS = 1000
 _MAX_EFFECT_VARIANCE_RATIO, _REFERENCE_HALF = 0.1, 500  # An R-hat of 1.05, for 1,000 draws.
+_MAX_MODE_MASS_ERROR = 0.05
 _MAX_THINNING = 16
 _MAX_STORED_VALUES = 2e8
-
-
-class _Attempt(NamedTuple):
-    """One run, and for a component of a mixture its log mass and that estimate's error."""
-
-    draws: Draws
-    log_mass: float = 0.0
-    log_mass_error: float = 0.0
 
 
 def find_stuck_effects(draws: Draws) -> IndexArray:
@@ -79,31 +72,45 @@ def describe_stuck_effects(terms: tuple[GroupTerm, ...], draws: Draws) -> str | 
     )
 
 
-def sample_group_posterior(
+def list_group_methods(
     modes: list[GroupMode], settings: SamplerSettings, rng: np.random.Generator
-) -> tuple[Draws, float]:
-    """Return draws from all `modes`, and the largest standard error of a mode's probability.
+) -> Iterator[Method]:
+    """Yield runs of NUTS at a single mode, or one mixture of runs at each of several `modes`.
 
     Each mode is sampled alone and weighed by bridge sampling, since chains cannot move between
     maps that have thousands of coordinates.
     """
-    sequences = [_iter_attempts(each, settings, rng) for each in split_into_components(modes)]
-    attempts = [next(sequence) for sequence in sequences]
-    for k in np.flatnonzero(_compute_masses(attempts) >= MIN_REPORTED_MODE_MASS / 10):
-        attempts[k] = select_attempt(
-            chain([attempts[k]], sequences[k]),
-            lambda attempt: attempt.draws,
-            lambda draws: has_converged(draws) and not len(find_stuck_effects(draws)),
+    sequences = [_iter_results(each, settings, rng) for each in split_into_components(modes)]
+    if len(sequences) == 1:
+        yield from _wrap_as_methods(sequences[0])
+        return
+    results = [next(sequence) for sequence in sequences]
+    for k in np.flatnonzero(_estimate_masses(results, rng)[0] >= MIN_REPORTED_MODE_MASS / 10):
+        results[k] = run_methods(_wrap_as_methods(chain([results[k]], sequences[k])))
+    masses, mass_error = _estimate_masses(results, rng)
+    draws = _mix_draws([result.draws for result in results], masses, rng)
+    problem = describe_stuck_effects(modes[0].target.observations.groups, draws)
+    limitation = None
+    if mass_error > _MAX_MODE_MASS_ERROR:
+        limitation = (
+            "The posterior has separate modes whose probabilities have a Monte Carlo error "
+            f"of {mass_error:.2f}, so credible intervals are approximate. Increase draws."
         )
-    if len(attempts) == 1:
-        return attempts[0].draws, 0.0
-    masses = _compute_masses(attempts)
-    errors = masses * (1 - masses) * math.hypot(*(each.log_mass_error for each in attempts))
-    return _mix_draws([each.draws for each in attempts], masses, rng), float(errors.max())
+    yield Method("nuts", [SamplingResult(draws, None, problem, limitation)])
 
 
-def _compute_masses(attempts: list[_Attempt]) -> FloatArray:
-    return softmax([attempt.log_mass for attempt in attempts])
+def _wrap_as_methods(results: Iterable[SamplingResult]) -> Iterator[Method]:
+    """Make each run a method of its own: it has other maps than the last, and may be worse."""
+    return (Method("nuts", [result]) for result in results)
+
+
+def _estimate_masses(
+    results: list[SamplingResult], rng: np.random.Generator
+) -> tuple[FloatArray, float]:
+    """Return the probability of each mode, and the largest standard error of one."""
+    log_masses, log_errors = np.array([result.estimate_log_constant(rng) for result in results]).T
+    masses = softmax(log_masses)
+    return masses, float(np.max(masses * (1 - masses)) * math.hypot(*log_errors))
 
 
 def _mix_draws(components: list[Draws], masses: FloatArray, rng: np.random.Generator) -> Draws:
@@ -119,12 +126,12 @@ def _mix_draws(components: list[Draws], masses: FloatArray, rng: np.random.Gener
 
     reported = sorted(masses[masses >= MIN_REPORTED_MODE_MASS].tolist(), reverse=True)
     values, stats = [each.values for each in components], [each.stats for each in components]
-    return Draws(mix_arrays(values), mix_arrays(stats), tuple(reported), "nuts")
+    return Draws(mix_arrays(values), mix_arrays(stats), tuple(reported))
 
 
-def _iter_attempts(
+def _iter_results(
     posterior: TransformedGroupPosterior, settings: SamplerSettings, rng: np.random.Generator
-) -> Iterator[_Attempt]:
+) -> Iterator[SamplingResult]:
     """Each run refits the maps for the next, until the budget is used."""
     for draw_count in _PILOT_DRAWS[posterior.is_marginal :]:
         pilot_settings = replace(settings, draws=draw_count, chains=_PILOT_CHAINS, tune=None)
@@ -152,19 +159,28 @@ def _iter_attempts(
         run = posterior.run_chains(
             configuration, replace(settings, draws=settings.draws * thinning, tune=tune), rng
         )
-        draws = posterior.build_draws(run, thinning, rng)
-        if posterior.component is None:
-            yield _Attempt(draws)
-        else:
-            log_constant, error = estimate_log_constant(posterior.density, run, rng)
-            yield _Attempt(draws, log_constant + posterior.log_jacobian, error)
+        result = _build_result(posterior, run, thinning, rng)
+        yield result
         remaining_steps -= run.step_count
         affordable = int(remaining_steps / run.step_count)
-        if configuration is _THREE_STEPS or (draws.divergences and affordable >= 2):
+        if configuration is _THREE_STEPS or (result.draws.divergences and affordable >= 2):
             configurations, factor = configurations[1:], 1
         else:
-            factor = max(2, math.ceil(1.5 * compute_run_length_factor(draws)))
+            factor = max(2, math.ceil(1.5 * compute_run_length_factor(result.draws)))
             factor = min(factor, affordable, int(min(max_thinning, _MAX_THINNING) / thinning))
             if factor < 2:
                 return
         posterior, thinning = posterior.refit_maps(run), thinning * factor
+
+
+def _build_result(
+    posterior: TransformedGroupPosterior, run: NutsRun, thinning: int, rng: np.random.Generator
+) -> SamplingResult:
+    """Return the draws of `run`, with the log mass if `posterior` is one of several components."""
+    draws = posterior.build_draws(run, thinning, rng)
+    problem = describe_stuck_effects(posterior.target.observations.groups, draws)
+    if posterior.component is None:
+        return SamplingResult(draws, problem=problem)
+    log_constant, error = estimate_log_constant(posterior.density, run, rng)
+    log_mass = log_constant + posterior.log_jacobian
+    return SamplingResult(draws, lambda _: (log_mass, error), problem)

@@ -1,7 +1,8 @@
-"""The result of one sampling method, and the budget that the methods share."""
+"""A sampling method, the result of one of its runs, and its budget."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,16 +13,34 @@ from jeffreys_t.sampling.settings import SamplerSettings
 from jeffreys_t.utils.typing import FloatArray
 
 MIN_REPORTED_MODE_MASS = 0.01
+_PILOT_BUDGET_FRACTION = 0.15
 
-type MarginalLikelihoodEstimator = Callable[[np.random.Generator], tuple[float, float]]
+type LogConstantEstimator = Callable[[np.random.Generator], tuple[float, float]]
 
 
 @dataclass(frozen=True)
 class SamplingResult:
-    """Draws, and a function that returns the log marginal likelihood and its Monte Carlo error."""
+    """The draws of one run, and what else the run shows about the posterior."""
 
     draws: Draws
-    estimate_log_marginal_likelihood: MarginalLikelihoodEstimator | None
+    estimator: LogConstantEstimator | None = None
+    problem: str | None = None  # A failed check of the method's own, which rejects the run.
+    limitation: str | None = None  # A warning that no further run would remove.
+
+    def estimate_log_constant(self, rng: np.random.Generator) -> tuple[float, float]:
+        """Return the log normalizing constant of the sampled density, and its Monte Carlo error."""
+        assert self.estimator, f"The method {self.draws.method} has no estimator."
+        return self.estimator(rng)
+
+
+class Method(NamedTuple):
+    """A method's name, and its runs, each longer than the last and made only on demand.
+
+    `results` ends when the budget is used. It is empty if the method is abandoned in its first run.
+    """
+
+    name: MethodName
+    results: Iterable[SamplingResult]
 
 
 @dataclass(frozen=True)
@@ -38,11 +57,12 @@ class Budget:
         """Return the number of density evaluations that a run with `settings` may use."""
         draw_count = settings.chains * (settings.draws + (settings.tune or 0))
         operations = self.operations * max(0.25, draw_count / REFERENCE_DRAW_COUNT)
+        if settings.is_pilot:
+            operations *= _PILOT_BUDGET_FRACTION
         return max(operations / evaluation_cost, self.evaluations_per_draw * draw_count)
 
 
 def build_draws(
-    method: MethodName,
     target: TargetDensity,
     positions: FloatArray,
     stats: dict[str, np.ndarray],
@@ -50,4 +70,4 @@ def build_draws(
 ) -> Draws:
     """Convert `positions` of shape (chain, draw, dimension) to draws in the user's units."""
     masses = sorted((mass for mass in mode_masses if mass >= MIN_REPORTED_MODE_MASS), reverse=True)
-    return Draws(target.map_to_parameters(positions), stats, tuple(masses), method)
+    return Draws(target.map_to_parameters(positions), stats, tuple(masses))

@@ -1,0 +1,258 @@
+"""The modes and sampling methods of a model with dense columns.
+
+docs/sampler.md lists the fallback sequence and its budgets.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from jeffreys_t.observations import Observations
+from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.sampling.approximation import LaplaceApproximation
+from jeffreys_t.sampling.batching import batch_evaluations
+from jeffreys_t.sampling.bridge_sampling import estimate_log_constant
+from jeffreys_t.sampling.convergence import compute_run_length_factor
+from jeffreys_t.sampling.factors.design import MAX_RARE_ROWS
+from jeffreys_t.sampling.factors.initialization import FactorMode, find_factor_modes
+from jeffreys_t.sampling.factors.runs import FACTOR_BUDGET, FactorChains
+from jeffreys_t.sampling.gibbs.chains import MAX_RIDGE_NU, estimate_sweep_cost, sample_by_gibbs
+from jeffreys_t.sampling.independence import MAX_RESIDUAL_DF, sample_from_prior
+from jeffreys_t.sampling.map_proposals import sample_from_map
+from jeffreys_t.sampling.method import (
+    MIN_REPORTED_MODE_MASS,
+    Budget,
+    Method,
+    SamplingResult,
+    build_draws,
+)
+from jeffreys_t.sampling.modes.search import MAX_MODES, Mode, count_separated_modes, find_modes
+from jeffreys_t.sampling.nuts import SamplerConfiguration, run_nuts
+from jeffreys_t.sampling.reparameterization.transformed_posterior import TransformedPosterior
+from jeffreys_t.sampling.settings import SamplerSettings
+from jeffreys_t.utils.blas import limit_blas_threads
+from jeffreys_t.utils.typing import FloatArray
+
+_MIN_FIXED_STEP_ROWS = 1000
+# Limits on `log_weight_sd`. The last is per root of the dimension, since small departures add up.
+_MAX_INDEPENDENCE_SD = 0.9
+_MAX_ONE_STEP_SD = 0.25
+_MAX_THREE_STEP_SD = 0.12
+_MAX_METROPOLIS_COLUMNS = 8  # Up to here, Metropolis steps are as efficient as NUTS.
+# Above this SD of atanh α, α has mass near ±1. One side's scale vanishes there, so leapfrog steps
+# of a constant size are rejected, and NUTS can miss that mass without a divergence.
+_MAX_NUTS_SKEW_SD = 0.25
+_MIN_STEPS_PER_DRAW = 8
+_MIN_FACTOR_COLUMNS, _MIN_FACTOR_RESIDUAL_DF = 8, 15
+_NUTS_STEP_COST = 1000  # Operations in nutpie itself.
+# A Gibbs sweep that costs more than both of these is no better than a long NUTS trajectory.
+_MAX_EVALUATIONS_PER_SWEEP, _MAX_SWEEP_COST = 60, 5e5
+
+# On a normal distribution, a rotation by a little over a right angle gives an independent draw.
+_ONE_STEP = SamplerConfiguration(
+    50, 0.8, is_exact_on_normal=True, max_step_size=1.8, max_tree_depth=1
+)
+_THREE_STEPS = SamplerConfiguration(
+    50, 0.6, is_exact_on_normal=True, max_step_size=1.15, max_tree_depth=2
+)
+_FAST = SamplerConfiguration(80, 0.87, is_exact_on_normal=True, max_step_size=1.2)
+_CONSERVATIVE = SamplerConfiguration(400, 0.93)
+_LAST_RESORT = SamplerConfiguration(1000, 0.99, max_tree_depth=7)
+
+_NUTS_BUDGET = Budget(operations=6e8, evaluations_per_draw=12)
+_INDEPENDENCE_BUDGET = Budget(operations=3e9, evaluations_per_draw=4)
+_GIBBS_BUDGET = Budget(operations=7e9, evaluations_per_draw=40)
+_WIDE_NUTS_BUDGET = Budget(operations=8e9, evaluations_per_draw=64)
+
+_OMITTED_MODES_WARNING = (
+    f"The posterior has more than {MAX_MODES} separate modes, and the draws cover only the "
+    "heaviest found. The usual cause is many factor levels whose rows fall into two distant "
+    "halves, so that either half may be the outliers. Those levels' intervals are too narrow: "
+    "merge such levels, or correct their rows."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class DenseSampler:
+    """The mode search starts from the tied rows `exact_fit_indices`, among other points."""
+
+    spec: RegressionSpec
+    exact_fit_indices: tuple[int, ...] = ()
+    pilot_settings = SamplerSettings(cores=1, prefers_independence=True, is_pilot=True)
+
+    @cached_property
+    def modes(self) -> list[Mode]:
+        return find_modes(self.spec, np.array(self.exact_fit_indices, dtype=int))
+
+    @cached_property
+    @limit_blas_threads
+    def factor_modes(self) -> list[FactorMode]:
+        """The modes with the effects of the largest factor integrated out."""
+        return find_factor_modes(self.spec)
+
+    @cached_property
+    def transformed(self) -> TransformedPosterior:
+        return TransformedPosterior.from_modes(self.modes[:MAX_MODES])
+
+    def approximate_main_mode(self) -> LaplaceApproximation:
+        main, *others = self.modes
+        target, position, factor = main.target, main.position, main.laplace.factor
+        layout, scale_indices = target.layout, target.scale_indices
+        # Marginal over the auxiliary coordinates, with the directions of the conditional factor.
+        conditional = factor[layout.theta, layout.theta]
+        coupling = np.linalg.solve(conditional, factor[layout.theta, layout.auxiliary])
+        inflation = np.linalg.cholesky(np.eye(layout.p) + coupling @ coupling.T)
+        min_log_mass = main.log_mass + math.log(MIN_REPORTED_MODE_MASS)
+        values = target.map_to_all_parameters(position)
+        return LaplaceApproximation(
+            beta=values["beta"],
+            sigma=float(values["sigma"]),
+            nu=float(values["nu"]),
+            skew=float(values["skew"]),
+            log_sigma=values["log_sigma"],
+            beta_factor=target.basis @ conditional @ inflation,
+            log_sigma_factor=target.scale_basis @ np.linalg.qr(factor[scale_indices].T, "r").T,
+            is_multimodal=any(other.log_mass > min_log_mass for other in others),
+        )
+
+    @cached_property
+    def mode_parameters(self) -> list[dict[str, FloatArray]]:
+        return [mode.target.map_to_parameters(mode.position) for mode in self.modes]
+
+    def draw_approximate_sample(
+        self, draw_count: int, rng: np.random.Generator
+    ) -> dict[str, FloatArray]:
+        transformed = self.transformed
+        zs = rng.standard_normal((draw_count, transformed.density.dimension))
+        return transformed.target.map_to_parameters(transformed.map_to_positions(zs, rng)[0])
+
+    def list_methods(self, settings: SamplerSettings, rng: np.random.Generator) -> Iterator[Method]:
+        modes, target = self.modes, self.modes[0].target
+        can_use_gibbs = estimate_sweep_cost(modes[0]) < max(
+            _MAX_EVALUATIONS_PER_SWEEP * target.evaluation_cost, _MAX_SWEEP_COST
+        )
+        if len(modes) > MAX_MODES:  # Most are then combinations of the modes of single levels.
+            yield Method("factor_gibbs", self._sample_by_levels(settings, rng))
+        if target.is_normal_mixture and target.observations.n - target.p <= MAX_RESIDUAL_DF:
+            results = sample_from_prior(target, _INDEPENDENCE_BUDGET, settings, rng)
+            yield Method("prior_independence", results)
+        if not (can_use_gibbs and _has_narrow_ridges(modes)):
+            if settings.prefers_independence and self._log_weight_sd < _MAX_INDEPENDENCE_SD:
+                yield Method("independence", sample_from_map(self.transformed, settings, rng))
+            if not (can_use_gibbs and _has_extreme_skew(modes[0])):
+                for configuration in self._list_fast_configurations():
+                    yield self._build_nuts_method(configuration, _NUTS_BUDGET, settings, rng)
+                if len(modes) == 1:
+                    yield Method("factor_gibbs", self._sample_by_levels(settings, rng))
+                budget = self._choose_conservative_budget(can_use_gibbs)
+                yield self._build_nuts_method(_CONSERVATIVE, budget, settings, rng)
+        if can_use_gibbs:
+            yield Method("gibbs", sample_by_gibbs(modes, _GIBBS_BUDGET, settings, rng))
+        else:
+            yield self._build_nuts_method(_LAST_RESORT, None, settings, rng)
+
+    @property
+    def _log_weight_sd(self) -> float:
+        """How far the transformed posterior is from normal; infinite with several modes."""
+        return self.transformed.normal_fit.log_weight_sd if len(self.modes) == 1 else math.inf
+
+    def _list_fast_configurations(self) -> list[SamplerConfiguration]:
+        target = self.modes[0].target
+        if target.observations.n >= _MIN_FIXED_STEP_ROWS:
+            if self._log_weight_sd < _MAX_ONE_STEP_SD:
+                return [_ONE_STEP, _FAST]
+            if self._log_weight_sd < _MAX_THREE_STEP_SD * math.sqrt(target.layout.dimension):
+                return [_THREE_STEPS, _FAST]
+        return [_FAST]
+
+    def _choose_conservative_budget(self, can_use_gibbs: bool) -> Budget:
+        """Return a budget that is the larger, the less the Gibbs sampler suits the posterior."""
+        target = self.modes[0].target
+        if not can_use_gibbs:
+            return _WIDE_NUTS_BUDGET
+        if (target.p > _MAX_METROPOLIS_COLUMNS or target.has_intervals) and len(self.modes) == 1:
+            return _NUTS_BUDGET
+        return replace(_NUTS_BUDGET, evaluations_per_draw=0)
+
+    def _build_nuts_method(
+        self,
+        configuration: SamplerConfiguration,
+        budget: Budget | None,
+        settings: SamplerSettings,
+        rng: np.random.Generator,
+    ) -> Method:
+        results = sample_by_nuts(self.transformed, configuration, budget, settings, rng)
+        # Only `MAX_MODES` have a map. Gibbs chains reach the others by pivoting.
+        if len(self.modes) > MAX_MODES and count_separated_modes(self.modes) > MAX_MODES / 2:
+            results = (replace(result, limitation=_OMITTED_MODES_WARNING) for result in results)
+        return Method("nuts", results)
+
+    def _sample_by_levels(
+        self, settings: SamplerSettings, rng: np.random.Generator
+    ) -> Iterator[SamplingResult]:
+        if _has_small_levels(self.spec.observations):
+            yield from FactorChains(self.factor_modes, settings, rng).iter_results(FACTOR_BUDGET)
+
+
+def _has_small_levels(observations: Observations) -> bool:
+    """Return whether most columns are those of one factor, some of whose levels have few rows."""
+    if observations.n - observations.p < _MIN_FACTOR_RESIDUAL_DF or not observations.factors:
+        return False
+    columns, level_indices = observations.factors[0]
+    is_dominant = len(columns) >= max(_MIN_FACTOR_COLUMNS, observations.p / 2)
+    return is_dominant and bool(np.bincount(level_indices).min() <= MAX_RARE_ROWS)
+
+
+def _has_extreme_skew(mode: Mode) -> bool:
+    """Return whether α has mass near ±1, in a model small enough for Metropolis steps."""
+    return mode.target.p <= _MAX_METROPOLIS_COLUMNS and mode.skew_sd > _MAX_NUTS_SKEW_SD
+
+
+def _has_narrow_ridges(modes: list[Mode]) -> bool:
+    """Return whether there are many modes, or barely separated ones at a small ν."""
+    has_small_nu = modes[0].target.compute_nu(modes[0].position) < MAX_RIDGE_NU
+    return len(modes) > MAX_MODES or (has_small_nu and count_separated_modes(modes) < len(modes))
+
+
+def sample_by_nuts(
+    posterior: TransformedPosterior,
+    configuration: SamplerConfiguration,
+    budget: Budget | None,
+    settings: SamplerSettings,
+    rng: np.random.Generator,
+) -> Iterator[SamplingResult]:
+    """Yield a run of NUTS, then thinned ones within `budget`. With one, stop at a divergence."""
+    if not configuration.is_exact_on_normal:
+        settings = replace(settings, tune=max(settings.tune or 0, configuration.tune))
+    max_steps = math.inf
+    if budget is not None:
+        tuned = replace(settings, tune=settings.tune or configuration.tune)
+        max_steps = budget.count_evaluations(posterior.evaluation_cost + _NUTS_STEP_COST, tuned)
+        min_steps = 1 if configuration.is_exact_on_normal else _MIN_STEPS_PER_DRAW
+        if max_steps < min_steps * settings.chains * (settings.draws + configuration.tune):
+            return
+    thinning = 1
+    while True:
+        longer = replace(settings, draws=settings.draws * thinning)
+        with batch_evaluations(posterior.density, posterior.target, longer) as (density, threaded):
+            run = run_nuts(
+                density, posterior.draw_initial_position, configuration, threaded, rng, max_steps
+            )
+        if run is None:
+            return
+        stats = {name: values[:, ::thinning].copy() for name, values in run.stats.items()}
+        positions, masses = posterior.map_to_positions(
+            np.concatenate(run.positions[:, ::thinning]), rng
+        )
+        positions = positions.reshape(settings.chains, settings.draws, -1)
+        draws = build_draws(posterior.target, positions, stats, masses)
+        yield SamplingResult(draws, partial(estimate_log_constant, posterior.density, run))
+        if configuration.is_exact_on_normal or budget is None:
+            return
+        factor = max(2, math.ceil(2 * compute_run_length_factor(draws)))
+        thinning, max_steps = thinning * factor, max_steps - run.step_count
+        if factor * run.step_count > max_steps:
+            return
