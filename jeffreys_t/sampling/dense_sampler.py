@@ -45,6 +45,9 @@ _MAX_METROPOLIS_COLUMNS = 8  # Up to here, Metropolis steps are as efficient as 
 # Above this SD of atanh α, α has mass near ±1. One side's scale vanishes there, so leapfrog steps
 # of a constant size are rejected, and NUTS can miss that mass without a divergence.
 _MAX_NUTS_SKEW_SD = 0.25
+# With so few residual degrees of freedom, the tail of ν below 1 has its mass in narrow peaks at
+# hyperplanes through p rows. NUTS can miss that mass without a divergence.
+_MAX_RIDGE_RESIDUAL_DF, _MIN_SMOOTH_NU = 14, 1.0
 _MIN_STEPS_PER_DRAW = 8
 _MIN_FACTOR_COLUMNS, _MIN_FACTOR_RESIDUAL_DF = 8, 15
 _NUTS_STEP_COST = 1000  # Operations in nutpie itself.
@@ -212,8 +215,12 @@ def _has_extreme_skew(mode: Mode) -> bool:
 
 
 def _has_narrow_ridges(modes: list[Mode]) -> bool:
-    """Return whether there are many modes, or barely separated ones at a small ν."""
-    has_small_nu = modes[0].target.compute_nu(modes[0].position) < MAX_RIDGE_NU
+    """Return whether there are few rows, many modes, or barely separated modes at a small ν."""
+    target = modes[0].target
+    has_few_rows = target.observations.n - target.p <= _MAX_RIDGE_RESIDUAL_DF
+    if has_few_rows and target.is_normal_mixture and target.spec.nu_prior.lower < _MIN_SMOOTH_NU:
+        return True
+    has_small_nu = target.compute_nu(modes[0].position) < MAX_RIDGE_NU
     return len(modes) > MAX_MODES or (has_small_nu and count_separated_modes(modes) < len(modes))
 
 

@@ -119,6 +119,14 @@ def test_few_residual_degrees_of_freedom_converge(residual_df):
     assert fit.summary()[["ess_bulk", "ess_tail"]].min(axis=None) > 400
 
 
+def test_few_residual_degrees_of_freedom_keep_the_lower_tail_of_nu():
+    """NUTS can pass its diagnostics on these data with no draw below the 2.5% quantile."""
+    rng = np.random.default_rng(10)
+    X, y = rng.normal(size=(9, 3)), rng.standard_t(3, 9)
+    # The quantile is from NUTS on the logarithms of the latent weights, whose posterior is smooth.
+    assert_quantiles_match(jt.fit(X, y, random_seed=0).draws["nu"], [0.025], [0.223], 0.005)
+
+
 def test_wide_weights_converge():
     rng = np.random.default_rng(5)
     x, weights = rng.normal(size=300), rng.lognormal(0, 3, 300)
