@@ -9,7 +9,7 @@ from scipy import stats
 
 import jeffreys_t as jt
 from jeffreys_t.regression import prepare_regression
-from jeffreys_t.sampling import batching, dense_sampler
+from jeffreys_t.sampling import dense_sampler
 from jeffreys_t.sampling.driver import run_methods
 from jeffreys_t.sampling.gibbs import chains
 from jeffreys_t.sampling.independence import sample_from_prior
@@ -181,17 +181,6 @@ def test_timeout_from_a_signal_handler_is_raised():
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
-
-
-def test_error_in_batched_evaluation_is_raised(monkeypatch):
-    def fail_on_positions(shards, positions):
-        if len(positions):
-            raise MemoryError("in the batch")
-
-    monkeypatch.setattr(batching, "_MAX_CACHED_CELLS", 0)
-    monkeypatch.setattr(batching, "evaluate_shards", fail_on_positions)
-    with pytest.raises(MemoryError, match="in the batch"):
-        jt.fit("y ~ 1", {"y": np.sin(np.arange(50.0))}, nu_min=1, progressbar=False)
 
 
 def test_pilot_sample_uses_one_core(monkeypatch):

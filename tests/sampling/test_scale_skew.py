@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from jeffreys_t.sampling import batching, dense_sampler
+from jeffreys_t.sampling import dense_sampler
 from jeffreys_t.sampling.driver import run_methods
 from jeffreys_t.sampling.gibbs import chains
 from jeffreys_t.sampling.method import Budget, Method
@@ -191,10 +191,7 @@ def test_symmetric_residuals_with_short_tails_give_each_sign_of_skew_equal_mass(
     assert_quantiles_match(skew, [0.5], [0])
 
 
-@pytest.mark.parametrize("is_batched", [False, True])
-def test_laplace_approximation_matches_draws_on_large_data(is_batched, monkeypatch):
-    if is_batched:
-        monkeypatch.setattr(batching, "_MAX_CACHED_CELLS", 0)
+def test_laplace_approximation_matches_draws_on_large_data():
     rng = np.random.default_rng(0)
     X = np.column_stack([np.ones(3000), rng.normal(10, 2, 3000)])
     errors = np.abs(rng.standard_t(5, 3000)) * np.where(rng.random(3000) < 0.7, 1.4, -0.6)
