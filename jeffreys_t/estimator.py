@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from jeffreys_t.api import fit as fit_regression
+from jeffreys_t.design.collinearity import find_float32_dependence
 from jeffreys_t.design.limits import check_size
-from jeffreys_t.design.precision import find_float32_dependence
 from jeffreys_t.numerics.floats import widen_floats
 from jeffreys_t.numerics.least_squares import compute_r_factor
 from jeffreys_t.numerics.multivariate_t import fit_multivariate_t

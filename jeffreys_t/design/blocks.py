@@ -3,24 +3,21 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
-from itertools import product
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from formulaic import Formula
-from formulaic.transforms.contrasts import Contrasts
 
 from jeffreys_t.design.formula import INTERCEPT, Atom, Term, format_term
 from jeffreys_t.design.limits import check_size
 from jeffreys_t.design.variable import Variable
 from jeffreys_t.utils.messages import format_list
-from jeffreys_t.utils.typing import BoolArray, FloatArray
+from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
-type VariableValues = Mapping[
-    Atom, np.ndarray
-]  # Each variable's numbers (rows × width) or level codes.
+# Each variable's numbers (rows × width) or level codes.
+type VariableValues = Mapping[Atom, np.ndarray]
 
 
 class ScopedTerm(NamedTuple):
@@ -31,48 +28,27 @@ class ScopedTerm(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class CodedVariable:
-    """One variable of a block, with its column names and contrast coding."""
-
-    atom: Atom
-    names: tuple[str, ...]
-    coding: FloatArray | None  # The contrast matrix of a factor, with a row for each level.
-
-    def compute_columns(self, values: np.ndarray) -> FloatArray:
-        if self.coding is None:
-            return values[:, -len(self.names) :].astype(np.float64, copy=False)
-        return self.coding[values]
-
-
-@dataclass(frozen=True, eq=False)
 class Block:
-    """The products of one column of each variable, the first varying fastest."""
+    """Columns of the design matrix, each a product of one column of every variable."""
 
     term: Term
-    coded_variables: tuple[CodedVariable, ...]
-    column_mask: BoolArray | None = None  # The products that are retained; None for all.
+    names: list[str]
+    codings: dict[Atom, FloatArray]  # Each factor's multipliers, of shape (levels, names).
+    numeric_indices: dict[Atom, IndexArray]  # Each numeric variable's column for each name.
 
-    @property
-    def names(self) -> list[str]:
-        choices = product(*(coded.names for coded in reversed(self.coded_variables)))
-        names = [":".join(reversed(choice)) or INTERCEPT for choice in choices]
-        return (
-            names
-            if self.column_mask is None
-            else [names[j] for j in np.flatnonzero(self.column_mask)]
-        )
+    def compute_columns(self, values: VariableValues, row_slice: slice) -> FloatArray:
+        multipliers = [coding[values[atom][row_slice]] for atom, coding in self.codings.items()]
+        for atom, indices in self.numeric_indices.items():
+            multipliers.append(values[atom][row_slice, indices].astype(np.float64, copy=False))
+        return reduce(np.multiply, multipliers) if multipliers else np.ones((1, 1))
 
-    def compute_columns(self, values: VariableValues, row_slice: slice = slice(None)) -> FloatArray:
-        if not self.coded_variables:
-            return np.ones((1, 1))
-        matrix = reduce(
-            compute_row_products,
-            (
-                coded.compute_columns(values[coded.atom][row_slice])
-                for coded in self.coded_variables
-            ),
+    def select_columns(self, mask: BoolArray) -> Block:
+        return Block(
+            self.term,
+            [self.names[j] for j in np.flatnonzero(mask)],
+            {atom: coding.compress(mask, axis=1) for atom, coding in self.codings.items()},
+            {atom: indices[mask] for atom, indices in self.numeric_indices.items()},
         )
-        return matrix if self.column_mask is None else matrix[:, self.column_mask]
 
 
 def compute_row_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -82,33 +58,16 @@ def compute_row_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def build_blocks(
-    terms: Sequence[Term],
-    variables: Mapping[Atom, Variable],
-    contrasts: Mapping[Atom, Contrasts | None],
-    row_count: int,
+    terms: Sequence[Term], variables: Mapping[Atom, Variable], row_count: int
 ) -> list[Block]:
     """Build the blocks of `terms`, with factors coded for a structurally full-rank matrix."""
-
-    def count_term_columns(term: Term) -> int:
-        return prod(variables[atom].width for atom in term)
-
-    widest = max(terms, key=count_term_columns)
+    widths = {term: prod(variables[atom].width for atom in term) for term in terms}
+    widest = max(terms, key=widths.__getitem__)
     cause = _describe_widest_term(widest, variables)
-    check_size(row_count, count_term_columns(widest), cause)
-    scopes = _compute_scoped_terms(
-        tuple(terms), frozenset(a for a, v in variables.items() if v.spans_intercept)
-    )
-    check_size(row_count, _count_columns(scopes, {a: v.width for a, v in variables.items()}), cause)
-    coded_variables = {
-        (atom, reduced): _apply_coding(variables[atom], contrasts[atom], reduced)
-        for atom, reduced in dict.fromkeys(
-            key for scope in scopes for key in scope.is_reduced.items()
-        )
-    }
-    return [
-        Block(scope.term, tuple(coded_variables[key] for key in scope.is_reduced.items()))
-        for scope in scopes
-    ]
+    check_size(row_count, widths[widest], cause)
+    check_size(row_count, _count_columns(terms, variables), cause)
+    spanning = frozenset(atom for atom in variables if variables[atom].spans_intercept)
+    return [_build_block(x, variables) for x in _compute_scoped_terms(tuple(terms), spanning)]
 
 
 def needs_boolean_factors(terms: Sequence[Term], variables: Mapping[Atom, Variable]) -> bool:
@@ -116,24 +75,19 @@ def needs_boolean_factors(terms: Sequence[Term], variables: Mapping[Atom, Variab
 
     It does where a lower-order term is absent, as in `0 + flag` and `x:flag`.
     """
-    booleans = frozenset(atom for atom, variable in variables.items() if variable.is_boolean)
-    if not booleans:
-        return False
-    spanning = frozenset(atom for atom, variable in variables.items() if variable.spans_intercept)
-    widths = {atom: variable.width for atom, variable in variables.items()}
-    as_factors = (
-        _compute_scoped_terms(tuple(terms), spanning | booleans),
-        widths | dict.fromkeys(booleans, 2),
-    )
-    return _count_columns(*as_factors) > _count_columns(
-        _compute_scoped_terms(tuple(terms), spanning), widths
-    )
+    booleans = [atom for atom in variables if variables[atom].is_boolean]
+    return _count_columns(terms, variables, booleans) > _count_columns(terms, variables)
 
 
-def _count_columns(scopes: Sequence[ScopedTerm], widths: Mapping[Atom, int]) -> int:
+def _count_columns(
+    terms: Sequence[Term], variables: Mapping[Atom, Variable], booleans: Sequence[Atom] = ()
+) -> int:
+    """Count the columns of `terms`, with each of `booleans` as a factor of two levels."""
+    widths = {atom: 2 if atom in booleans else variables[atom].width for atom in variables}
+    spanning = frozenset(a for a in variables if variables[a].spans_intercept or a in booleans)
     return sum(
-        prod(widths[atom] - reduced for atom, reduced in scope.is_reduced.items())
-        for scope in scopes
+        prod(widths[atom] - is_reduced for atom, is_reduced in scope.is_reduced.items())
+        for scope in _compute_scoped_terms(tuple(terms), spanning)
     )
 
 
@@ -166,29 +120,42 @@ def _compute_scoped_terms(terms: tuple[Term, ...], spanning: frozenset[Atom]) ->
     ]
 
 
-def _apply_coding(variable: Variable, contrasts: Contrasts | None, reduced: bool) -> CodedVariable:
-    """Code `variable` by `contrasts`, with one column fewer if `reduced`."""
-    atom, label = variable.expression.atom, variable.label
+def _build_block(scope: ScopedTerm, variables: Mapping[Atom, Variable]) -> Block:
+    """Form every product of the columns of the variables of `scope`, the first varying fastest."""
+    codings = {atom: _get_coding(variables[atom], x) for atom, x in scope.is_reduced.items()}
+    shape = [len(names) for names, _ in codings.values()]
+    grid = np.indices(shape).reshape(len(shape), prod(shape), order="F")
+    block, name_parts = Block(scope.term, [], {}, {}), []
+    for (atom, (names, coding)), indices in zip(codings.items(), grid, strict=True):
+        name_parts.append([names[j] for j in indices])
+        if coding is None:
+            block.numeric_indices[atom] = indices + scope.is_reduced[atom]
+        else:
+            block.codings[atom] = coding.take(indices, axis=1)
+    block.names.extend(map(":".join, zip(*name_parts, strict=True)) if codings else [INTERCEPT])
+    return block
+
+
+def _get_coding(variable: Variable, is_reduced: bool) -> tuple[list[str], FloatArray | None]:
+    """Return the column names of `variable`, one fewer if `is_reduced`, and any contrast matrix."""
+    label, contrasts = variable.label, variable.contrasts
     if variable.levels is None or contrasts is None:
-        return CodedVariable(
-            atom, tuple(label + suffix for suffix in variable.suffixes[reduced:]), None
-        )
+        return [label + suffix for suffix in variable.suffixes[is_reduced:]], None
     levels = variable.levels.tolist()
-    if reduced and len(levels) == 1:
+    if is_reduced and len(levels) == 1:
         raise ValueError(
             f"The factor {label} has only one level, {levels[0]!r}, in the rows used, so its "
             "effect cannot be estimated. Remove it from the formula."
         )
     try:
-        coding = contrasts.get_coding_matrix(levels, reduced_rank=reduced).to_numpy(np.float64)
+        coding = contrasts.get_coding_matrix(levels, reduced_rank=is_reduced).to_numpy(np.float64)
     except (ValueError, TypeError) as error:
         raise ValueError(
             f"The contrasts of {label} are invalid for its levels "
             f"{format_list(map(repr, levels))}: {error}"
         ) from None
-    if variable.is_boolean and reduced:
-        return CodedVariable(atom, (label,), np.ascontiguousarray(coding))
-    template = contrasts.get_factor_format(levels, reduced_rank=reduced)
-    fields = contrasts.get_coding_column_names(levels, reduced_rank=reduced)
-    names = tuple(template.format(name=label, field=field) for field in fields)
-    return CodedVariable(atom, names, np.ascontiguousarray(coding))
+    if variable.is_boolean and is_reduced:
+        return [label], coding
+    template = contrasts.get_factor_format(levels, reduced_rank=is_reduced)
+    fields = contrasts.get_coding_column_names(levels, reduced_rank=is_reduced)
+    return [template.format(name=label, field=field) for field in fields], coding

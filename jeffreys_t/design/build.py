@@ -3,24 +3,25 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jeffreys_t.design.allowlist import ALLOWLIST
-from jeffreys_t.design.column_types import (
-    as_numbers,
-    find_missing_rows,
-    is_numeric,
-    normalize_column,
+from jeffreys_t.design.collinearity import (
+    check_float32_collinearity,
+    find_float32_dependence,
+    has_constant_in_span,
 )
+from jeffreys_t.design.column_types import as_numbers, is_numeric, normalize_column
 from jeffreys_t.design.expression import (
     AllowlistedName,
     Expression,
     bind_expression,
     bind_terms,
     find_binding,
+    list_column_names,
     resolve_name,
 )
 from jeffreys_t.design.formula import (
@@ -33,28 +34,17 @@ from jeffreys_t.design.formula import (
     parse_right_side,
 )
 from jeffreys_t.design.group_predictor import fit_group_predictors
-from jeffreys_t.design.intercept import has_constant_in_span
 from jeffreys_t.design.limits import check_size
 from jeffreys_t.design.linear_predictor import LinearPredictor, fit_linear_predictor
 from jeffreys_t.design.model_frame import Design
-from jeffreys_t.design.precision import (
-    check_float32_collinearity,
-    convert_float32_column,
-    find_float32_dependence,
-)
-from jeffreys_t.design.row_arguments import read_row_argument, validate_row_argument
+from jeffreys_t.design.row_arguments import read_complete_rows
 from jeffreys_t.design.table import Columns, Table, find_index, read_frame, read_matrix
 from jeffreys_t.design.variable import evaluate_response
 from jeffreys_t.observations import Observations
-from jeffreys_t.utils.typing import BoolArray, FloatArray
+from jeffreys_t.utils.typing import FloatArray
 from jeffreys_t.utils.validation import check_choice
 
-
-class _CompleteCases(NamedTuple):
-    columns: Columns
-    row_arguments: dict[str, Any]
-    labels: pd.Index
-    kept_mask: BoolArray | None  # None if no row was dropped.
+_MISSING_REMEDY = 'Fill them in, or pass missing="drop" to drop those rows.'
 
 
 def build_design(
@@ -64,73 +54,59 @@ def build_design(
     sigma: str | None = None,
     intercept: bool = True,
     missing: str = "raise",
-    weights: Any = None,
-    offset: Any = None,
-    resolution: Any = None,
-    censored: Any = None,
-    event: Any = None,
     context: Mapping[str, Any] | None = None,
+    **row_arguments: Any,
 ) -> Design:
     """Validate and encode a formula with its data, or X with y.
 
     `context` is the caller's namespace; only the objects that the formula names are kept.
+    `row_arguments` are any of `weights`, `offset`, `resolution`, `censored` and `event`.
     """
     check_choice("missing", missing, ("raise", "drop"))
     if not isinstance(intercept, bool | np.bool_):
         raise ValueError(f"intercept= must be True or False, not {intercept!r}.")
-    if event is not None and censored is not None:
+    if row_arguments.get("event") is not None and row_arguments.get("censored") is not None:
         raise ValueError(
             'Pass event= or censored=, not both. censored= covers both sides, with "none", '
             '"left" or "right" for each row.'
         )
-    options = {
-        "weights": weights,
-        "offset": offset,
-        "resolution": resolution,
-        "censored": censored,
-        "event": event,
-    }
-    arguments = {option: value for option, value in options.items() if value is not None}
-    column_arguments = {
-        option: value for option, value in arguments.items() if isinstance(value, str)
-    }
+
+    # Parse the formulas, and bind their names.
+    sources = {option: name for option, name in row_arguments.items() if isinstance(name, str)}
     lookup = partial(resolve_name, context or {})
-    group_formulas: tuple[GroupFormula, ...] = ()
-    if isinstance(formula_or_X, str):
-        formula, table = formula_or_X, _require_rows(read_frame(data_or_y))
+    group_formulas: list[GroupFormula] = []
+    formula = formula_or_X if isinstance(formula_or_X, str) else None
+    if formula is not None:
+        table = _require_rows(read_frame(data_or_y))
         response = bind_expression(parse_response(formula, table.names), table.names, lookup)
-        reserved_names = {*response.columns.values(), *column_arguments.values()}
-        all_terms, group_formulas = parse_right_side(formula, table.names, reserved_names)
-        terms = [term for term in all_terms if term or intercept]
         response_name = response.atom.label
+        reserved_names = {*response.columns.values(), *sources.values()}
+        terms, group_formulas = parse_right_side(formula, table.names, reserved_names)
+        terms = [term for term in terms if term or intercept]
     else:
-        formula = None
         table, response, response_name = _read_arrays(formula_or_X, data_or_y)
-        reserved_names = {response.atom.label, *column_arguments.values()}
+        reserved_names = {response.atom.label, *sources.values()}
         terms = [(Atom(name, True),) for name in table.names if name not in reserved_names]
     check_size(table.n, len(terms), "Use fewer columns or fewer rows.")
-
     factor_names = [name for group in group_formulas for name in group.factor_names]
-    scale_formula = None if sigma is None else normalize_scale_formula(sigma)
-    scale_terms = _parse_scale_terms(scale_formula, table.names, {*reserved_names, *factor_names})
-    expressions = bind_terms(terms, table.names, lookup)
-    predictor_names = _list_columns(expressions)
+    scale_terms = _parse_scale_terms(sigma, table.names, {*reserved_names, *factor_names})
     group_terms = [term for group in group_formulas for term in group.terms]
-    other_expressions = bind_terms([*scale_terms, *group_terms], table.names, lookup)
-    other_names = [*_list_columns(other_expressions), *factor_names]
-    _check_response_is_unused(response, other_names)
-    columns = {
-        name: table.get_column(name)
-        for name in [*response.columns.values(), *predictor_names, *other_names]
-    }
+    expressions = bind_terms([*terms, *scale_terms, *group_terms], table.names, lookup)
+    other_expressions = (expressions[atom] for term in scale_terms + group_terms for atom in term)
+    _check_response_is_unused(response, list_column_names(other_expressions) + factor_names)
+
+    # Read the columns that they use.
+    names = list_column_names([response, *expressions.values()]) + factor_names
+    columns = {name: table.get_column(name) for name in names}
     float32_names = {name for name, column in columns.items() if column.dtype == np.float32}
-    columns, row_arguments, index, kept_mask = _select_complete_cases(
-        table, columns, arguments, missing
-    )
-    if "event" in row_arguments:
-        row_arguments["censored"] = row_arguments.pop("event")
+    remedy = _MISSING_REMEDY if missing == "raise" else None
+    columns, arrays, index, kept_mask = read_complete_rows(table, columns, row_arguments, remedy)
+    for name in [name for name in columns if name not in table.finite_names]:
+        columns[name] = normalize_column(columns[name], f"column {name!r}", index)
+
+    # Evaluate the response and the matrices.
     has_transformed_response = is_transformed(response.atom)
-    if has_transformed_response and np.any(row_arguments.get("resolution", 0)):
+    if has_transformed_response and np.any(arrays.get("resolution", 0)):
         raise ValueError(
             f"resolution= is ambiguous for the transformed response {response_name}: a rounding "
             "step in the recorded units is not a step in the transformed units. Apply the "
@@ -140,7 +116,7 @@ def build_design(
         )
     y = evaluate_response(response, columns, index)
     if formula is None:
-        predictors = {name: columns[name] for name in predictor_names}
+        predictors = {atom.label: columns[atom.label] for (atom,) in terms}
         _require_numbers(predictors, index)
         if intercept and not _spans_constant(predictors, float32_names, len(index)):
             terms = [(), *terms]
@@ -150,35 +126,24 @@ def build_design(
     predictor, X = fit_linear_predictor(
         terms, expressions, columns, index, allow_boolean_factors=formula is not None
     )
-    scale_predictor, W = _fit_scale_predictor(scale_terms, other_expressions, columns, index)
-    group_predictors, groups = fit_group_predictors(
-        group_formulas, other_expressions, columns, index
-    )
-    observations = Observations(
-        X,
-        y,
-        predictor.coefficient_names,
-        index,
-        scale_design=W,
-        scale_terms=scale_predictor.coefficient_names if scale_predictor else (),
-        groups=groups,
-        **row_arguments,
-    )
-    for matrix, names in observations.list_matrices():
-        check_float32_collinearity(matrix, names, float32_names)
-    argument_columns = {
-        option: name for option, name in column_arguments.items() if option in ("weights", "offset")
-    }
+    scale_predictor = None
+    if scale_terms:
+        scale_predictor, W = _fit_scale_predictor(scale_terms, expressions, columns, index)
+        arrays |= {"scale_design": W, "scale_terms": scale_predictor.coefficient_names}
+    group_predictors, groups = fit_group_predictors(group_formulas, expressions, columns, index)
+    observations = Observations(X, y, predictor.coefficient_names, index, groups=groups, **arrays)
+    for matrix, column_names in observations.list_matrices():
+        check_float32_collinearity(matrix, column_names, float32_names)
     return Design(
         observations,
         response_name,
         formula,
         table.n - len(index),
         predictor,
-        argument_columns,
+        {option: sources[option] for option in ("weights", "offset") if option in sources},
         kept_mask,
         has_transformed_response,
-        scale_formula=scale_formula if scale_predictor else None,
+        scale_formula=normalize_scale_formula(sigma) if scale_terms else None,
         scale_encoding=scale_predictor,
         group_encodings=group_predictors,
     )
@@ -190,16 +155,10 @@ def encode_scale_formula(design: Design, sigma: str) -> tuple[FloatArray, tuple[
     variables = [x for encoding in design.encodings for x in encoding.variables.values()]
     objects = {name: AllowlistedName(name) for name in ALLOWLIST}
     objects |= dict(binding for x in variables for binding in x.expression.objects.values())
-    terms = _parse_scale_terms(normalize_scale_formula(sigma), [*columns], ())
+    terms = _parse_scale_terms(sigma, [*columns], ())
     expressions = bind_terms(terms, columns, partial(find_binding, objects))
-    predictor, W = fit_linear_predictor(
-        terms, expressions, columns, design.observations.index, allow_boolean_factors=True
-    )
+    predictor, W = fit_linear_predictor(terms, expressions, columns, design.observations.index)
     return W, predictor.coefficient_names
-
-
-def _list_columns(expressions: Mapping[Atom, Expression]) -> list[str]:
-    return list(dict.fromkeys(name for e in expressions.values() for name in e.columns.values()))
 
 
 def _check_response_is_unused(response: Expression, names: Sequence[str]) -> None:
@@ -213,12 +172,12 @@ def _check_response_is_unused(response: Expression, names: Sequence[str]) -> Non
 
 
 def _parse_scale_terms(
-    formula: str | None, names: Sequence[str], reserved_names: Collection[str]
-) -> tuple[Term, ...]:
-    """Return the terms of the `formula` for log σ, or none if σ is constant."""
-    if formula is None:
-        return ()
-    terms, groups = parse_right_side(formula, names, reserved_names)
+    sigma: str | None, names: Sequence[str], reserved_names: Collection[str]
+) -> list[Term]:
+    """Return the terms of the formula `sigma` for log σ, or none if σ is constant."""
+    if sigma is None:
+        return []
+    terms, groups = parse_right_side(normalize_scale_formula(sigma), names, reserved_names)
     if groups:
         raise ValueError(
             f"sigma= cannot have the group term {groups[0].label}. For a separate σ in each level, "
@@ -226,19 +185,15 @@ def _parse_scale_terms(
         )
     if not terms:
         raise ValueError('sigma= has no terms. For a constant σ, pass sigma="~ 1" or omit it.')
-    return () if terms == ((),) else terms
+    return [] if terms == [()] else terms
 
 
 def _fit_scale_predictor(
     terms: Sequence[Term], expressions: Mapping[Atom, Expression], columns: Columns, index: pd.Index
-) -> tuple[LinearPredictor, FloatArray] | tuple[None, None]:
+) -> tuple[LinearPredictor, FloatArray]:
     """Return the linear predictor of log σ and its matrix, which must span the constant."""
-    if not terms:
-        return None, None
     try:
-        predictor, W = fit_linear_predictor(
-            terms, expressions, columns, index, allow_boolean_factors=True
-        )
+        predictor, W = fit_linear_predictor(terms, expressions, columns, index)
     except ValueError as error:
         raise ValueError(f"In sigma=: {error}") from error
     if not has_constant_in_span(list(W.T), len(index)):
@@ -269,55 +224,12 @@ def _read_arrays(X: Any, y: Any) -> tuple[Table, Expression, str]:
     while key in table.names:
         key += " (response)"
     values = column.set_axis(table.index) if table.labels is not None else column
-    joined = replace(
-        table,
-        names=[*table.names, key],
-        get_values=lambda j: values if j == len(table.names) else table.get_values(j),
-    )
+
+    def get_values(j: int) -> Any:
+        return values if j == len(table.names) else table.get_values(j)
+
+    joined = replace(table, names=[*table.names, key], get_values=get_values)
     return joined, Expression.from_column(key), name
-
-
-def _select_complete_cases(
-    table: Table, columns: Columns, arguments: Mapping[str, Any], missing: str
-) -> _CompleteCases:
-    """Apply the `missing` policy to `columns` and row `arguments`, and validate the rest."""
-    index = table.index
-    columns = {name: convert_float32_column(column) for name, column in columns.items()}
-    row_arguments = {
-        option: convert_float32_column(read_row_argument(option, value, table))
-        for option, value in arguments.items()
-    }
-    unchecked = [name for name in columns if name not in table.finite_names]
-    missing_mask = find_missing_rows(
-        {f"column {name!r}": columns[name] for name in unchecked} | row_arguments,
-        index,
-        'Fill them in, or pass missing="drop" to drop those rows.' * (missing == "raise"),
-    )
-    if missing_mask is not None:
-        if missing_mask.all():
-            empty_names = [
-                name for name, column in (columns | row_arguments).items() if column.isna().all()
-            ]
-            cause = f" {empty_names[0]!r} has no values at all." if empty_names else ""
-            raise ValueError(f"Every row has a missing value, so no rows are left.{cause}")
-        index = index[~missing_mask]
-        columns, row_arguments = (
-            {
-                name: pd.Series(column.array[~missing_mask], copy=False)
-                for name, column in part.items()
-            }
-            for part in (columns, row_arguments)
-        )
-    return _CompleteCases(
-        columns
-        | {name: normalize_column(columns[name], f"column {name!r}", index) for name in unchecked},
-        {
-            option: validate_row_argument(option, column, index)
-            for option, column in row_arguments.items()
-        },
-        index,
-        None if missing_mask is None else ~missing_mask,
-    )
 
 
 def _require_numbers(columns: Columns, index: pd.Index) -> None:

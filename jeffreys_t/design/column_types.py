@@ -1,41 +1,48 @@
-"""Validate and convert columns: missing values, numbers, factor levels and numeric text."""
+"""Validate and convert columns: float32, numbers, factor levels and numeric text."""
 
 import re
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from jeffreys_t.numerics.floats import widen_floats
 from jeffreys_t.utils.messages import format_list, format_rows
-from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
+from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _MAX_NUMERAL_LEVELS = 12
 _TEXT_SAMPLE_SIZE = 2_000
 _NUMERAL = re.compile(r"\s*[-+−]?[$€£]?\s*(\d[\d.,' ]*|[.,]\d+)([eE][-+]?\d+)?\s*%?\s*")
-_NUMERAL_LEVEL = re.compile(
-    r"\s*([<>≤≥]=?\s*\d+|-?[\d.]*\d|\d+\s*(\+|-\s*\d+|or more))\s*"
-)  # <5, 6, 7+
+# A numeral that can label a class, as "<5", "6" and "7+" do.
+_NUMERAL_LEVEL = re.compile(r"\s*([<>≤≥]=?\s*\d+|-?[\d.]*\d|\d+\s*(\+|-\s*\d+|or more))\s*")
 _CENSORED_NUMERAL = re.compile(rf"\s*[<>≤≥]=?{_NUMERAL.pattern}")  # <20, >= 5.5
 _INFERRED_FLOAT_TYPES = ("floating", "mixed-integer-float", "decimal")
+_NARROW_TYPES = (np.float16, np.float32)
 
 
-def find_missing_rows(
-    columns: Mapping[str, pd.Series], index: pd.Index, remedy: str | None
-) -> BoolArray | None:
-    """Return the mask of rows with a missing value, or None; raise instead if `remedy` is given."""
-    missing_masks = {
-        description: mask
-        for description, column in columns.items()
-        if (mask := pd.isna(column.array)).any()
-    }
-    if missing_masks and remedy:
-        details = (
-            f"{w} has {f.sum():,} ({format_rows(index, f)})" for w, f in missing_masks.items()
-        )
-        raise ValueError(f"Some values are missing: {format_list(details)}. {remedy}")
-    return np.logical_or.reduce(list(missing_masks.values())) if missing_masks else None
+def convert_float32_column(column: pd.Series) -> pd.Series:
+    """Replace float32 and float16 values, also among objects or categories, by their decimals."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        categories = column.cat.categories
+        if categories.dtype.kind == "f":
+            return column.cat.rename_categories(widen_floats(categories.to_numpy()))
+    elif column.dtype.type in _NARROW_TYPES:
+        return pd.Series(widen_floats(column.to_numpy()), copy=False)
+    elif column.dtype == object and not set(map(type, column)).isdisjoint(_NARROW_TYPES):
+        return pd.Series([convert_float32_constant(value) for value in column], dtype=object)
+    return column
+
+
+def convert_float32_constant(value: Any) -> Any:
+    """Widen a formula's constant as the columns are, so that `x >= cutoff` holds at equality."""
+    if isinstance(value, _NARROW_TYPES):
+        return float(str(value))
+    if isinstance(value, np.ndarray) and value.dtype.type in _NARROW_TYPES:
+        return widen_floats(value)
+    if type(value) in (list, tuple):
+        return type(value)(map(convert_float32_constant, value))
+    return value
 
 
 def normalize_column(column: pd.Series, description: str, index: pd.Index) -> pd.Series:
@@ -123,11 +130,9 @@ def is_numeric_text(column: pd.Series) -> bool:
     if 2 * len(numerals) <= len(sample) and 2 * sum(numerals) <= sample.total():
         return False
     labels = column.unique()
-    has_few_levels = len(labels) <= min(_MAX_NUMERAL_LEVELS, len(column) / 2)
-    return not (
-        has_few_levels
-        and all(isinstance(text, str) and _NUMERAL_LEVEL.fullmatch(text) for text in labels)
-    )
+    if len(labels) > min(_MAX_NUMERAL_LEVELS, len(column) / 2):
+        return True
+    return not all(isinstance(text, str) and _NUMERAL_LEVEL.fullmatch(text) for text in labels)
 
 
 def cast_to_training_dtype(

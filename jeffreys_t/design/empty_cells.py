@@ -1,14 +1,13 @@
 """Empty cells of crossed factors: the aliased columns, and new rows in those cells."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import dataclass
 from math import prod
 
 import numpy as np
 import pandas as pd
 
-from jeffreys_t.design.blocks import Block, VariableValues, compute_row_products
+from jeffreys_t.design.blocks import Block, VariableValues
 from jeffreys_t.design.formula import Atom
 from jeffreys_t.design.variable import Variable
 from jeffreys_t.utils.messages import format_rows
@@ -46,69 +45,54 @@ def drop_empty_cells(
     blocks: Sequence[Block], variables: Mapping[Atom, Variable], values: VariableValues
 ) -> tuple[list[Block], list[Crossing]]:
     """Drop each interaction column that earlier columns span on the observed cells."""
-    blocks, crossings = list(blocks), []
+    masks, crossings = [np.ones(len(block.names), bool) for block in blocks], []
     for position, block in enumerate(blocks):
-        factors = _get_factors(block)
-        if len(factors) < 2:
+        if len(factors := tuple(block.codings)) < 2:
             continue
         is_observed = np.zeros([variables[atom].width for atom in factors], dtype=bool)
         is_observed[tuple(values[atom] for atom in factors)] = True
         if is_observed.all():
             continue
-        cells = dict(zip(factors, np.nonzero(is_observed), strict=True))
         margins = {
-            j: _evaluate_on_cells(other, cells, int(is_observed.sum()))
+            j: other
             for j, other in enumerate(blocks[: position + 1])
-            if set(_get_factors(other)) <= set(factors)
-            and _get_numeric_names(other) == _get_numeric_names(block)
+            if other.codings.keys() <= block.codings.keys()
+            and other.numeric_indices.keys() == block.numeric_indices.keys()
         }
-        block_ends = np.cumsum([table.shape[1] for table in margins.values()])
-        masks = np.split(
-            _find_independent_columns(np.hstack(list(margins.values()))), block_ends[:-1]
-        )
-        # Empty cells of a three-way table can also alias its two-way terms. Collinear main
-        # effects are retained, so that the guard reports them.
-        for j, independent in zip(margins, masks, strict=True):
-            if len(_get_factors(blocks[j])) > 1 and not independent.all():
-                mask, previous = _expand_mask(independent, blocks[j]), blocks[j].column_mask
-                blocks[j] = replace(
-                    blocks[j], column_mask=mask if previous is None else mask & previous
-                )
-        if not all(independent.all() for independent in masks):
+        cells = dict(zip(factors, np.nonzero(is_observed), strict=True))
+        is_independent = _find_independent_columns(_compute_gram(list(margins.values()), cells))
+        if not is_independent.all():
             crossings.append(Crossing(factors, is_observed))
-    return blocks, crossings
+        stops = np.cumsum([len(other.names) for other in margins.values()])
+        for j, mask in zip(margins, np.split(is_independent, stops[:-1]), strict=True):
+            # Empty cells of a three-way table can also alias its two-way terms. Collinear main
+            # effects are retained, so that the guard reports them.
+            if len(blocks[j].codings) > 1:
+                masks[j] &= mask
+    return list(map(Block.select_columns, blocks, masks, strict=True)), crossings
 
 
-def _get_factors(block: Block) -> tuple[Atom, ...]:
-    return tuple(coded.atom for coded in block.coded_variables if coded.coding is not None)
+def _compute_gram(blocks: Sequence[Block], cells: VariableValues) -> FloatArray:
+    """Return the inner products of the columns of `blocks`, with one row for each of `cells`.
+
+    Products with different columns of a numeric variable count as orthogonal.
+    """
+    cell_count, columns = len(next(iter(cells.values()))), []
+    for block in blocks:
+        multipliers = (coding[cells[atom]] for atom, coding in block.codings.items())
+        columns.append(prod(multipliers, start=np.ones((cell_count, len(block.names)))))
+    gram = (matrix := np.hstack(columns)).T @ matrix
+    for atom in blocks[0].numeric_indices:
+        indices = np.concatenate([block.numeric_indices[atom] for block in blocks])
+        gram *= indices[:, None] == indices
+    return gram
 
 
-def _get_numeric_names(block: Block) -> set[tuple[str, ...]]:
-    return {coded.names for coded in block.coded_variables if coded.coding is None}
-
-
-def _evaluate_on_cells(block: Block, cells: VariableValues, cell_count: int) -> FloatArray:
-    coded = (
-        coded.coding[cells[coded.atom]]
-        for coded in block.coded_variables
-        if coded.coding is not None
-    )
-    return reduce(compute_row_products, coded, np.ones((cell_count, 1)))
-
-
-def _expand_mask(mask: BoolArray, block: Block) -> BoolArray:
-    """Expand a `mask` over the products of factor columns to all columns of `block`."""
-    sizes = [len(coded.names) for coded in block.coded_variables]
-    shape = [1 if coded.coding is None else len(coded.names) for coded in block.coded_variables]
-    return np.broadcast_to(mask.reshape(shape, order="F"), sizes).reshape(prod(sizes), order="F")
-
-
-def _find_independent_columns(matrix: FloatArray) -> BoolArray:
+def _find_independent_columns(gram: FloatArray) -> BoolArray:
     """Mark the columns outside the span of earlier ones, by Cholesky without pivoting.
 
     LAPACK's pivoting would choose by size, and so drop main effects in place of interactions.
     """
-    gram = matrix.T @ matrix
     factor = np.zeros_like(gram)
     for j in range(len(gram)):
         residual = gram[j:, j] - factor[j:, :j] @ factor[j, :j]

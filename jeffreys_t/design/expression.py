@@ -16,11 +16,10 @@ import pandas as pd
 from formulaic import FactorValues
 
 from jeffreys_t.design.allowlist import ALLOWLIST, BASES, MODULES, FactorSpec, reject_zone_paths
-from jeffreys_t.design.formula import Atom, Term, escape_names, unescape_names
+from jeffreys_t.design.column_types import convert_float32_constant
+from jeffreys_t.design.formula import FUNCTION_ADVICE, Atom, Term, escape_names, unescape_names
 from jeffreys_t.design.limits import check_size
-from jeffreys_t.design.precision import convert_float32_constant
 from jeffreys_t.design.table import Columns, describe_missing_column, is_frame
-from jeffreys_t.design.unsupported_syntax import FUNCTION_ADVICE
 from jeffreys_t.utils.messages import suggest_name
 
 type States = dict[int, dict[str, Any]]  # The state of each stateful transform, by call order.
@@ -60,6 +59,11 @@ class Expression:
     @classmethod
     def from_column(cls, name: str) -> Expression:
         return cls(Atom(name, True), "_0", {"_0": name})
+
+    @property
+    def description(self) -> str:
+        label = self.atom.label
+        return f"column {label!r}" if self.atom.is_column else f"the term {label}"
 
     def evaluate_source(self, columns: Columns, states: States) -> Any:
         """Evaluate on `columns`; stateful transforms write `states` first, and then reuse it."""
@@ -111,12 +115,7 @@ def _cast_booleans(value: Any) -> Any:
 
 
 def _call_stateful(
-    transform: Callable[..., Any],
-    states: States,
-    calls: Iterator[int],
-    x: Any,
-    *args: Any,
-    **options: Any,
+    transform: Any, states: States, calls: Iterator[int], x: Any, *args: Any, **options: Any
 ) -> Any:
     """Call a stateful `transform` with its entry of `states`, checking the size of a basis."""
     call_index = next(calls)
@@ -126,12 +125,8 @@ def _call_stateful(
         size = max(filter(None, (*args[:1], options.get("df"), options.get("degree"))), default=1)
         check_size(len(x), size, "Use a basis of fewer columns.")
         # Above this degree, poly would normalize a column of pure rounding error.
-        if transform is ALLOWLIST["poly"] and size >= (
-            distinct_count := len(pd.unique(np.ravel(x)))
-        ):
-            raise ValueError(
-                f"Its degree must be below {distinct_count}, the number of distinct values."
-            )
+        if transform is ALLOWLIST["poly"] and size >= (limit := len(pd.unique(np.ravel(x)))):
+            raise ValueError(f"Its degree must be below {limit}, the number of distinct values.")
     result = transform(x, *args, _state=state, **options)
     if transform in (ALLOWLIST["cr"], ALLOWLIST["cc"]) and state["constraints"] is None:
         return FactorValues(result, spans_intercept=True)  # Its columns add up to 1.
@@ -146,16 +141,18 @@ def bind_expression(atom: Atom, names: Collection[str], lookup: Lookup) -> Expre
     binder = _Binder(tree, names, lookup)
     source = ast.unparse(binder.visit(tree))
     if not binder.columns:
-        external_names = [
-            name for name, value in binder.objects.values() if isinstance(value, _CONSTANTS)
-        ]
-        cause = (
-            describe_missing_column(external_names[0], [*names])
-            if external_names
-            else "Add its values as a column."
-        )
+        cause = "Add its values as a column."
+        if constants := [
+            x.name for x in binder.objects.values() if isinstance(x.value, _CONSTANTS)
+        ]:
+            cause = describe_missing_column(constants[0], [*names])
         raise ValueError(f"The term {atom.label} reads no column of the data. {cause}")
     return Expression(atom, source, binder.columns, binder.objects)
+
+
+def list_column_names(expressions: Iterable[Expression]) -> list[str]:
+    """Return the distinct names of the columns that `expressions` read."""
+    return list(dict.fromkeys(name for x in expressions for name in x.columns.values()))
 
 
 def bind_terms(
@@ -257,6 +254,5 @@ def resolve_name(context: Mapping[str, Any], parts: list[str], is_called: bool) 
     name = ".".join(parts[:prefix_length])
     if key is not None:
         return Binding(name, AllowlistedName(key))
-    return Binding(
-        name, convert_float32_constant(deepcopy(value) if isinstance(value, _CONSTANTS) else value)
-    )
+    value = deepcopy(value) if isinstance(value, _CONSTANTS) else value
+    return Binding(name, convert_float32_constant(value))

@@ -14,7 +14,6 @@ from formulaic.parser.types import Operator, Token
 
 from jeffreys_t.design.limits import MAX_COLUMNS
 from jeffreys_t.design.table import describe_missing_column
-from jeffreys_t.design.unsupported_syntax import describe_response_additions
 
 _QUOTED = re.compile(r"""`([^`]+)`|\bQ\((?:'([^']+)'|"([^"]+)")\)|'[^']*'|"[^"]*\"""")
 _ESCAPED_NAME = re.compile(r"_quoted_([0-9a-f]+)_")
@@ -22,6 +21,30 @@ _DOT = re.compile(r"(?<![\w.)\]])\.(?![\w.])")
 _FACTOR_CALL = re.compile(r"C\((`[^`]+`|[\w.]+)\)")
 _MAX_PRODUCT_COUNT = 100_000
 INTERCEPT = "Intercept"
+
+# The advice for the functions of brms, Bambi and R.
+_CENSORING_ADVICE = (
+    'Write the response alone, and pass censored= with "none", "left" or "right" for each row, '
+    "or event= with True or 1 where the response was observed and False or 0 where it is "
+    "right-censored."
+)
+_WEIGHTS_ADVICE = (
+    "Write the response alone. The argument weights= takes precision weights, which divide a "
+    "row's variance; brms and Bambi multiply the log likelihood instead. For frequency weights, "
+    "repeat the rows."
+)
+FUNCTION_ADVICE = {
+    "factor": "A factor is C(...).",
+    "cens": _CENSORING_ADVICE,
+    "censored": _CENSORING_ADVICE,
+    "Surv": (
+        'For Surv(time, status), write "log(time) ~ ..." and pass event= with True or 1 where the '
+        "event was observed and False or 0 where time is right-censored. For left censoring, "
+        "pass censored=."
+    ),
+    "weights": _WEIGHTS_ADVICE,
+    "weighted": _WEIGHTS_ADVICE,
+}
 
 
 class Atom(NamedTuple):
@@ -46,13 +69,6 @@ class GroupFormula(NamedTuple):
         slopes = [format_term(term) for term in self.terms if term]
         left = " + ".join(["1" if () in self.terms else "0", *slopes])
         return f"({left} {'|' if self.is_correlated else '||'} {':'.join(self.factor_names)})"
-
-
-class RightSide(NamedTuple):
-    """The right side of a formula: its terms, lowest order first, and its group terms."""
-
-    terms: tuple[Term, ...]
-    groups: tuple[GroupFormula, ...]
 
 
 def format_term(term: Term) -> str:
@@ -98,17 +114,17 @@ def _make_atom(code: str, is_column: bool) -> Atom:
 def parse_response(formula: str, names: Sequence[str]) -> Atom:
     """Parse the left side as Python, so that `y - baseline ~ x` is a difference."""
     _check_quoting(formula, names)
-    left = (
-        _split_formula(formula, needs_response=True)[0].removeprefix("{").removesuffix("}").strip()
-    )
+    left, _ = _split_formula(formula, needs_response=True)
+    left = left.removeprefix("{").removesuffix("}").strip()
     if re.fullmatch(r"[\w.]+", left):
         return _make_atom(left, True)
-    try:
+    with _report_syntax_errors(formula):
         tree = ast.parse(left, mode="eval").body
-    except SyntaxError as error:
-        raise ValueError(_describe_syntax_error(formula, error)) from None
     if isinstance(tree, ast.BinOp) and isinstance(tree.op, ast.Add | ast.BitOr):
-        if advice := describe_response_additions(left.partition("|")[2]):
+        calls = re.findall(r"(\w+)\(", left.partition("|")[2])  # As in brms's y | cens(side).
+        if advice := " ".join(
+            f"{x}(): {FUNCTION_ADVICE[x]}" for x in calls if x in FUNCTION_ADVICE
+        ):
             raise ValueError(f'The formula {formula!r} cannot have terms after "|". {advice}')
         raise ValueError(f"The formula {formula!r} must have one response. A sum is I(y1 + y2).")
     return _make_atom(ast.unparse(tree), False)
@@ -116,9 +132,9 @@ def parse_response(formula: str, names: Sequence[str]) -> Atom:
 
 def is_transformed(response: Atom) -> bool:
     """Return whether `response` is other than a column, or a column minus columns or constants."""
-    return not (
-        response.is_column or _is_shifted(ast.parse(escape_names(response.label), mode="eval").body)
-    )
+    if response.is_column:
+        return False
+    return not _is_shifted(ast.parse(escape_names(response.label), mode="eval").body)
 
 
 def _is_shifted(node: ast.expr) -> bool:
@@ -136,8 +152,11 @@ def _is_shifted(node: ast.expr) -> bool:
 
 def parse_right_side(
     formula: str, names: Sequence[str], reserved_names: Collection[str]
-) -> RightSide:
-    """Parse the right side; "." expands to `names` less `reserved_names` and grouping columns."""
+) -> tuple[list[Term], list[GroupFormula]]:
+    """Return the terms of the right side, lowest order first, and its group terms.
+
+    "." expands to `names`, less `reserved_names` and the grouping columns.
+    """
     _check_quoting(formula, names)
     right, sources = _extract_group_terms(formula)
     factors = {a: _parse_grouping(formula, source.grouping, names) for a, source in sources.items()}
@@ -156,7 +175,7 @@ def parse_right_side(
         for factor in factors[atom]:
             key = frozenset(map(frozenset, group_terms)), frozenset(factor), is_correlated
             groups.setdefault(key, GroupFormula(group_terms, factor, is_correlated))
-    return RightSide(tuple(t for t in terms if sources.keys().isdisjoint(t)), (*groups.values(),))
+    return [term for term in terms if sources.keys().isdisjoint(term)], list(groups.values())
 
 
 def normalize_scale_formula(sigma: Any) -> str:
@@ -182,61 +201,51 @@ class _GroupSource(NamedTuple):
 def _extract_group_terms(formula: str) -> tuple[str, dict[Atom, _GroupSource]]:
     """Quote each group term of the right side as a column name, and return the parts of each."""
     right = _split_formula(formula)[1]
-    sources: dict[Atom, _GroupSource] = {}
-    pieces, previous_end = [], 0
-    for start, bar_index, end in _find_group_spans(formula, right):
-        is_correlated = not right.startswith("||", bar_index)
-        effects = right[start + 1 : bar_index].strip()
-        grouping = right[bar_index : end - 1].lstrip("|").strip()
-        if not (effects and grouping) or start < previous_end:
-            raise ValueError(_describe_invalid_bar(formula))
+    with _report_syntax_errors(formula):
+        tokens = list(tokenize(right))
+    error = ValueError(
+        f'The formula {formula!r} has an invalid "|". Write each group term in its own '
+        "parentheses, with terms, one | or ||, and a grouping column, as in (1 + x | g) + (1 | h). "
+        "A logical or is I(a | b)."
+    )
+    parentheses = {x.source_start or 0: x.token for x in tokens if x.kind is Token.Kind.CONTEXT}
+    sources, pieces, previous_end = {}, [], 0
+    for bar in (x for x in tokens if x.kind is Token.Kind.OPERATOR and "|" in x.token):
+        index = bar.source_start or 0
+        start, end = _find_enclosing_span(parentheses, index)
+        effects = right[start + 1 : index].strip()
+        grouping = right[index : end - 1].lstrip("|").strip()
+        is_bar = bar.token in ("|", "||") and right.startswith(bar.token, index)
+        if not (is_bar and effects and grouping) or start < previous_end:
+            raise error
         atom = Atom(unescape_names(right[start:end], "`"), True)
-        sources[atom] = _GroupSource(effects, grouping, is_correlated)
+        sources[atom] = _GroupSource(effects, grouping, is_correlated=bar.token == "|")
         pieces += [right[previous_end:start], _escape_name(atom.label)]
         previous_end = end
     return " ".join([*pieces, right[previous_end:]]), sources
 
 
-def _find_group_spans(formula: str, right: str) -> Iterator[tuple[int, int, int]]:
-    """Yield the indices in `right` of the start, the bar and the end of each group term."""
-    with _report_syntax_errors(formula):
-        tokens = list(tokenize(right))
-    stack: list[list[int]] = []  # For each open parenthesis, its index and that of any bar in it.
-    for token in tokens:
-        index = token.source_start or 0
-        if token.kind is Token.Kind.CONTEXT and token.token == "(":
-            stack.append([index])
-        elif token.kind is Token.Kind.OPERATOR and "|" in token.token:
-            is_bar = token.token in ("|", "||") and right.startswith(token.token, index)
-            if not (is_bar and stack) or any(len(entry) > 1 for entry in stack):
-                raise ValueError(_describe_invalid_bar(formula))
-            stack[-1].append(index)
-        elif token.kind is Token.Kind.CONTEXT and token.token == ")" and stack:
-            start, *bar_indices = stack.pop()
-            yield from ((start, bar_index, index + 1) for bar_index in bar_indices)
-    if any(len(entry) > 1 for entry in stack):
-        raise ValueError(_describe_invalid_bar(formula))
-
-
-def _describe_invalid_bar(formula: str) -> str:
-    return (
-        f'The formula {formula!r} has an invalid "|". Write each group term in its own '
-        "parentheses, with terms, one | or ||, and a grouping column, as in (1 + x | g) + (1 | h). "
-        "A logical or is I(a | b)."
-    )
+def _find_enclosing_span(parentheses: dict[int, str], index: int) -> tuple[int, int]:
+    """Return the start and end of the innermost pair around `index`, or a start of −1 if none."""
+    starts = []
+    for position, symbol in parentheses.items():
+        if symbol == "(":
+            starts.append(position)
+        elif symbol == ")" and starts and (start := starts.pop()) < index < position:
+            return start, position + 1
+    return -1, 0
 
 
 def _parse_grouping(formula: str, grouping: str, names: Sequence[str]) -> list[tuple[str, ...]]:
     """Return the column names of each factor in `grouping`: a/b gives (a,) and (a, b)."""
-    factors: list[tuple[str, ...]] = []
-    for term in filter(None, _parse_terms(formula, grouping, names, ())):
-        calls = [None if atom.is_column else _FACTOR_CALL.fullmatch(atom.label) for atom in term]
-        if not all(atom.is_column or call for atom, call in zip(term, calls, strict=True)):
-            factors.clear()
-            break
-        labels = (c[1].strip("`") if c else a.label for a, c in zip(term, calls, strict=True))
-        factors.append(tuple(dict.fromkeys(labels)))
-    if not factors:
+
+    def get_column_name(atom: Atom) -> str:
+        call = _FACTOR_CALL.fullmatch(atom.label)
+        return atom.label if atom.is_column else call[1].strip("`") if call else ""
+
+    terms = filter(None, _parse_terms(formula, grouping, names, ()))
+    factors = [tuple(dict.fromkeys(map(get_column_name, term))) for term in terms]
+    if not (factors and all(map(all, factors))):
         raise ValueError(
             f'{unescape_names(grouping.strip(), "`")} is invalid after "|", which takes column '
             "names, as in (1 | g), (1 | a:b) or (1 | a/b). Add a computed factor as a column."
@@ -252,9 +261,8 @@ def _parse_terms(
     group_names: Collection[str] = (),
 ) -> tuple[Term, ...]:
     """Parse `source`, a part of `formula` in which `group_names` stand for the group terms."""
-    terms, referenced_names = _expand_terms(
-        formula, source.strip(), dot_names if _DOT.search(source) else ()
-    )
+    dot_names = dot_names if _DOT.search(source) else ()
+    terms, referenced_names = _expand_terms(formula, source.strip(), dot_names)
     for name in referenced_names:  # Those of `. - x` too, which appear in no term.
         if name not in names and name not in group_names:
             is_code = name.partition(".")[0] in names
@@ -268,7 +276,12 @@ def _report_syntax_errors(formula: str) -> Iterator[None]:
     try:
         yield
     except (FormulaicError, SyntaxError) as error:
-        raise ValueError(_describe_syntax_error(formula, error)) from None
+        reason = unescape_names(str(error).splitlines()[0], "`")
+        raise ValueError(
+            f"The formula {formula!r} cannot be read: {reason} (A column name with spaces or "
+            "operators, or one that Python reserves, goes in backticks, as in `body mass` or "
+            "log(`yield`).)"
+        ) from None
 
 
 def _check_quoting(formula: str, names: Sequence[str]) -> None:
@@ -285,48 +298,28 @@ def _check_quoting(formula: str, names: Sequence[str]) -> None:
                 )
 
 
-def _describe_syntax_error(formula: str, error: Exception) -> str:
-    reason = unescape_names(str(error).splitlines()[0], "`")
-    return (
-        f"The formula {formula!r} cannot be read: {reason} "
-        "(A column name with spaces or operators, or one that Python reserves, goes in backticks, "
-        "as in `body mass` or log(`yield`).)"
-    )
-
-
 @lru_cache(maxsize=128)
 def _expand_terms(
     formula: str, right: str, dot_names: tuple[str, ...]
 ) -> tuple[tuple[Term, ...], list[str]]:
     """Return the terms of `right`, a part of `formula`, and all column names that it mentions."""
-    available = [_escape_name(name) for name in dot_names]
+    context = {"__formulaic_variables_available__": list(map(_escape_name, dot_names))}
     with _report_syntax_errors(formula):
         tokens = list(tokenize(right))
         _reject_unsupported_syntax(tokens)
+        name_tokens = [x for x in tokens if x.kind is Token.Kind.NAME and x.token != "."]
+        # Every column name is escaped, so that x, `x` and the x in "." are the same term.
+        for token in reversed(name_tokens):
+            start = right.index(token.token, token.source_start)
+            name = _escape_name(unescape_names(token.token))
+            right = right[:start] + name + right[start + len(token.token) :]
         parser = DefaultFormulaParser(operator_resolver=_BoundedOperators())
-        parsed = parser.get_terms(
-            _normalize_names(right, tokens),
-            context={"__formulaic_variables_available__": available},
-        )
+        parsed = parser.get_terms(right, context=context)
     terms = []
     for term in parsed.root:
         kinds = {f.expr: f.eval_method.value for f in term.factors if f.expr != "1"}
         terms.append(tuple(_make_atom(code, kind == "lookup") for code, kind in kinds.items()))
-    referenced_names = [unescape_names(token.token) for token in tokens if _is_name(token)]
-    return tuple(sorted(terms, key=len)), referenced_names
-
-
-def _is_name(token: Token) -> bool:
-    return token.kind is Token.Kind.NAME and token.token != "."
-
-
-def _normalize_names(right: str, tokens: list[Token]) -> str:
-    """Escape every column name, so that x, `x` and the x in "." are the same term."""
-    for token in filter(_is_name, reversed(tokens)):
-        start = right.index(token.token, token.source_start)
-        name = _escape_name(unescape_names(token.token))
-        right = right[:start] + name + right[start + len(token.token) :]
-    return right
+    return tuple(sorted(terms, key=len)), [unescape_names(x.token) for x in name_tokens]
 
 
 def _reject_unsupported_syntax(tokens: list[Token]) -> None:
@@ -374,10 +367,8 @@ def _limit_operator(operator: Operator, cross: Callable[..., Any]) -> Operator:
 
 
 def _apply_with_limit(cross: Callable[..., Any], left: Any, right: Any) -> Any:
-    if (
-        len(left) * len(right) > _MAX_PRODUCT_COUNT
-        or len(terms := cross(left, right)) > MAX_COLUMNS
-    ):
+    is_too_large = len(left) * len(right) > _MAX_PRODUCT_COUNT
+    if is_too_large or len(terms := cross(left, right)) > MAX_COLUMNS:
         raise ValueError(
             f"The formula's interactions expand to more than {MAX_COLUMNS:,} terms, the limit on "
             "columns. Cross fewer variables, or keep only pairs with (a + b + c)**2."

@@ -52,29 +52,19 @@ class GroupPredictor:
         """Return one term, or one for each column if the effects are uncorrelated."""
         levels = _label_levels(self.level_values if level_values is None else level_values)
         names = self.encoding.coefficient_names
-        slices = (
-            [slice(None)] if self.is_correlated else [slice(j, j + 1) for j in range(len(names))]
-        )
-        return [
-            GroupTerm(
-                self.factor, names[s], levels, level_indices, np.ascontiguousarray(covariates[:, s])
-            )
-            for s in slices
-        ]
+        parts = [(names, np.ascontiguousarray(covariates))]
+        if not self.is_correlated:
+            parts = [((name,), covariates[:, j : j + 1].copy()) for j, name in enumerate(names)]
+        return [GroupTerm(self.factor, x, levels, level_indices, z) for x, z in parts]
 
     def encode_rows(self, columns: Columns, index: pd.Index) -> list[GroupTerm]:
         """Return the terms of new `columns`; their unseen levels follow the fitted ones."""
-        new_values = pd.DataFrame(
-            {
-                name: _convert_labels(normalize_column(columns[name], f"column {name!r}", index))
-                for name in self.level_values
-            },
-            dtype=object,
-        )
-        values = pd.concat([self.level_values, new_values], ignore_index=True)
-        codes = pd.factorize(
-            combine_codes([pd.factorize(values[name])[0] for name in values], len(values))
-        )[0]
+        labels = {
+            x: normalize_column(columns[x], f"column {x!r}", index) for x in self.level_values
+        }
+        values = pd.concat([self.level_values, _tabulate_labels(labels)], ignore_index=True)
+        variable_codes = [pd.factorize(values[name])[0] for name in values]
+        codes = pd.factorize(combine_codes(variable_codes, len(values)))[0]
         return self.build_terms(
             self.encoding.build_matrix(columns, index),
             codes[len(self.level_values) :],
@@ -93,13 +83,9 @@ def fit_group_predictors(
     check_group_sizes(len(formulas), 0)
     for formula in formulas:
         level_values, level_indices = _find_group_levels(formula.factor_names, columns)
+        limit = MAX_GROUP_COLUMNS, f"The group term {formula.label}"
         encoding, covariates = fit_linear_predictor(
-            formula.terms,
-            expressions,
-            columns,
-            index,
-            allow_boolean_factors=True,
-            column_limit=(MAX_GROUP_COLUMNS, f"The group term {formula.label}"),
+            formula.terms, expressions, columns, index, column_limit=limit
         )
         _check_rank(covariates, encoding.coefficient_names, formula)
         predictor = GroupPredictor(encoding, level_values, formula.is_correlated)
@@ -117,16 +103,16 @@ def _find_group_levels(names: Sequence[str], columns: Columns) -> tuple[pd.DataF
     _, first_rows, indices = np.unique(
         combine_codes(codes, len(codes[0])), return_index=True, return_inverse=True
     )
-    values = {name: _convert_labels(columns[name].iloc[first_rows]) for name in names}
-    return pd.DataFrame(values, dtype=object), indices
+    return _tabulate_labels({name: columns[name].iloc[first_rows] for name in names}), indices
 
 
-def _convert_labels(column: pd.Series) -> list[object]:
-    """Return `column` with 3.0 as 3: pandas makes integer labels floats if one is missing."""
-    return [
-        int(label) if isinstance(label, float) and label.is_integer() else label
-        for label in column.tolist()
-    ]
+def _tabulate_labels(columns: Columns) -> pd.DataFrame:
+    """Return `columns` as objects, with 3.0 as 3: one missing value makes integer labels floats."""
+    values = {
+        name: [int(x) if isinstance(x, float) and x.is_integer() else x for x in column.tolist()]
+        for name, column in columns.items()
+    }
+    return pd.DataFrame(values, dtype=object)
 
 
 def _label_levels(level_values: pd.DataFrame) -> pd.Index:
@@ -164,12 +150,11 @@ def _check_rank(covariates: FloatArray, names: Sequence[str], formula: GroupForm
 
 
 def _check_distinct_columns(terms: Sequence[GroupTerm]) -> None:
-    keys = [
-        (name, ":".join(sorted(term.factor.split(":"))))
-        for term in terms
-        for name in term.column_names
-    ]
-    for (name, factor), count in Counter(keys).items():
+    counts = Counter[tuple[str, str]]()
+    for term in terms:
+        factor = ":".join(sorted(term.factor.split(":")))
+        counts.update((name, factor) for name in term.column_names)
+    for (name, factor), count in counts.items():
         if count > 1:
             raise ValueError(
                 f"{name} is in {count} group terms of {factor}, so only the sum of its variances "

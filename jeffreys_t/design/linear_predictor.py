@@ -12,7 +12,7 @@ import pandas as pd
 from jeffreys_t.design.blocks import Block, VariableValues, build_blocks, needs_boolean_factors
 from jeffreys_t.design.column_types import cast_to_training_dtype
 from jeffreys_t.design.empty_cells import Crossing, drop_empty_cells
-from jeffreys_t.design.expression import Expression
+from jeffreys_t.design.expression import Expression, list_column_names
 from jeffreys_t.design.formula import Atom, Term
 from jeffreys_t.design.limits import check_size
 from jeffreys_t.design.table import Columns
@@ -51,8 +51,7 @@ class LinearPredictor:
 
     def list_data_columns(self, term: Term) -> list[str]:
         """Return the names of the columns of `data` that `term` reads."""
-        expressions = (self.variables[atom].expression for atom in term)
-        return list(dict.fromkeys(name for e in expressions for name in e.columns.values()))
+        return list_column_names(self.variables[atom].expression for atom in term)
 
     def get_factor_levels(self, term: Term) -> dict[Atom, pd.Index]:
         """Return the levels of each categorical variable of `term`."""
@@ -73,20 +72,16 @@ class LinearPredictor:
     def with_training_data(self, columns: Columns, index: pd.Index, X: FloatArray) -> Self:
         """Set `data` to copies of `columns`, or views of `X`, which becomes read-only."""
         X.flags.writeable = False
-        in_matrix = {term[0].label for term in self.terms if len(term) == 1 and term[0].is_column}
-        for atom in self.variables:
-            if not atom.is_column:  # A term such as C(k) depends on the dtype of k.
-                in_matrix -= {
-                    n for n in self.list_data_columns((atom,)) if columns[n].dtype != float
-                }
-        names = dict.fromkeys(name for term in self.terms for name in self.list_data_columns(term))
         positions = {name: j for j, name in enumerate(self.coefficient_names)}
-        arrays = {
-            name: X[:, positions[name]]
-            if name in in_matrix and columns[name].dtype.kind in "iuf"
-            else columns[name].copy()
-            for name in names
-        }
+        main_effects = {x[0].label for x in self.terms if len(x) == 1 and x[0].is_column}
+        transformed = self.list_data_columns(tuple(x for x in self.variables if not x.is_column))
+        arrays = {}
+        for name in self.list_data_columns(tuple(self.variables)):
+            dtype = columns[name].dtype
+            # A term such as C(k) depends on the dtype of k, so a view may not change it.
+            can_cast = dtype == np.float64 or (dtype.kind in "iuf" and name not in transformed)
+            is_view = name in main_effects and can_cast
+            arrays[name] = X[:, positions[name]] if is_view else columns[name].copy()
         data = pd.DataFrame(arrays, index=pd.RangeIndex(len(index)), copy=False)
         data.index = index
         return replace(self, data=data)
@@ -98,23 +93,22 @@ def fit_linear_predictor(
     columns: Columns,
     index: pd.Index,
     *,
-    allow_boolean_factors: bool,
+    allow_boolean_factors: bool = True,
     column_limit: tuple[int, str] | None = None,
 ) -> tuple[LinearPredictor, FloatArray]:
     """Fit the encoding of `terms` to the training `columns`; return it with its design matrix.
 
     `column_limit` is a maximum number of columns, with the subject of its error message.
     """
-    variables, values, contrasts = {}, {}, {}
+    variables, values = {}, {}
     for atom in dict.fromkeys(atom for term in terms for atom in term):
-        expression = expressions[atom]
-        variables[atom], values[atom], contrasts[atom] = fit_variable(expression, columns, index)
+        variables[atom], values[atom] = fit_variable(expressions[atom], columns, index)
     if allow_boolean_factors and needs_boolean_factors(terms, variables):
         for atom in [atom for atom, variable in variables.items() if variable.is_boolean]:
-            variables[atom], values[atom], contrasts[atom] = fit_variable(
+            variables[atom], values[atom] = fit_variable(
                 expressions[atom], columns, index, boolean_as_factor=True
             )
-    blocks = build_blocks(terms, variables, contrasts, len(index))
+    blocks = build_blocks(terms, variables, len(index))
     blocks, crossings = drop_empty_cells(blocks, variables, values)
     names = tuple(name for block in blocks for name in block.names)
     if column_limit and len(names) > column_limit[0]:
@@ -136,13 +130,13 @@ def _fill_matrix(predictor: LinearPredictor, values: VariableValues, index: pd.I
     """Fill the design matrix in chunks of rows, so that no temporary array is large."""
     names, blocks = predictor.coefficient_names, predictor.blocks
     X = np.empty((len(index), len(names)))
-    for start in range(0, len(X), CHUNK_ROWS):
-        row_slice, first_column = slice(start, start + CHUNK_ROWS), 0
-        for block in blocks:
-            columns = block.compute_columns(values, row_slice)
-            X[row_slice, first_column : first_column + columns.shape[1]] = columns
-            first_column += columns.shape[1]
-    if any(len(block.coded_variables) > 1 for block in blocks) and not np.isfinite(X).all():
+    stops = list(accumulate(len(block.names) for block in blocks))
+    with np.errstate(over="ignore", invalid="ignore"):
+        for start in range(0, len(X), CHUNK_ROWS):
+            chunk = slice(start, start + CHUNK_ROWS)
+            for block, stop in zip(blocks, stops, strict=True):
+                X[chunk, stop - len(block.names) : stop] = block.compute_columns(values, chunk)
+    if any(len(term) > 1 for term in predictor.terms) and not np.isfinite(X).all():
         is_finite = np.isfinite(X)
         raise ValueError(
             f"The product {names[is_finite.all(axis=0).argmin()]} overflows in "

@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jeffreys_t.design.column_types import find_missing_rows
 from jeffreys_t.design.group_predictor import GroupPredictor
 from jeffreys_t.design.linear_predictor import LinearPredictor
-from jeffreys_t.design.precision import convert_float32_column
-from jeffreys_t.design.row_arguments import read_row_argument, validate_row_argument
+from jeffreys_t.design.row_arguments import read_complete_rows
 from jeffreys_t.design.table import Columns, Table, is_frame, is_scalar, read_frame, read_matrix
 from jeffreys_t.group_terms import GroupTerm
 from jeffreys_t.observations import Observations
@@ -99,27 +97,16 @@ class Design:
             )
         if table.n == 0:
             raise ValueError("The new data have no rows.")
-        index = table.index
         columns = {name: table.get_column(name) for name in names}
-        row_arguments = self._read_row_arguments(table, weights, offset)
-        if self.version > 1:
-            columns = {name: convert_float32_column(column) for name, column in columns.items()}
-            row_arguments = {
-                option: convert_float32_column(column) for option, column in row_arguments.items()
-            }
-        find_missing_rows(
-            {f"column {name!r}": column for name, column in columns.items()} | row_arguments,
-            index,
-            "Fill them in, or leave those rows out of the new data.",
+        arguments = self._resolve_arguments({"weights": weights, "offset": offset}, table)
+        remedy = "Fill them in, or leave those rows out of the new data."
+        columns, arrays, index, _ = read_complete_rows(
+            table, columns, arguments, remedy, convert_float32=self.version > 1
         )
         X = self.encoding.build_matrix(columns, index)
-        checked = {
-            option: validate_row_argument(option, column, index)
-            for option, column in row_arguments.items()
-        }
         W = scale_encoding.build_matrix(columns, index) if scale_encoding else None
         groups = tuple(term for e in group_encodings for term in e.encode_rows(columns, index))
-        return NewRows(X, index, checked.get("weights"), checked.get("offset"), W, groups)
+        return NewRows(X, index, arrays.get("weights"), arrays.get("offset"), W, groups)
 
     def _read_table(self, new: Any, names: list[str]) -> Table:
         """Read a frame, a matrix or a single observation, under the training column names."""
@@ -142,24 +129,16 @@ class Design:
             )
         return replace(table, names=names)
 
-    def _read_row_arguments(self, table: Table, weights: Any, offset: Any) -> Columns:
-        """Read `weights` and `offset`, by default from the columns that training used."""
-        arguments = {"weights": weights, "offset": offset}
+    def _resolve_arguments(self, arguments: dict[str, Any], table: Table) -> dict[str, Any]:
+        """Default the weights and offset in `arguments` to the columns that training used."""
         for option, name in self.argument_columns.items():
             if arguments[option] is None and name in table.names:
                 arguments[option] = name
         if self.observations.offset is not None and arguments["offset"] is None:
-            column = (
-                f", or a column {self.argument_columns['offset']!r}"
-                if "offset" in self.argument_columns
-                else ""
-            )
-            raise ValueError(f"The model has an offset, so new rows need offset={column}.")
-        return {
-            o: read_row_argument(o, value, table)
-            for o, value in arguments.items()
-            if value is not None
-        }
+            source = self.argument_columns.get("offset")
+            alternative = "" if source is None else f", or a column {source!r}"
+            raise ValueError(f"The model has an offset, so new rows need offset={alternative}.")
+        return arguments
 
 
 def _is_labelled_row(new: pd.Series, names: list[str], unnamed: bool) -> bool:

@@ -1,17 +1,71 @@
-"""The arguments that give each row a value: weights, offset, resolution, censored and event."""
+"""Read the complete rows of a table, with weights, offset, resolution, censored and event."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jeffreys_t.design.column_types import as_numbers, normalize_column
-from jeffreys_t.design.table import Table, is_scalar
+from jeffreys_t.design.column_types import as_numbers, convert_float32_column, normalize_column
+from jeffreys_t.design.table import Columns, Table, is_scalar
 from jeffreys_t.observations import LEFT, RIGHT
 from jeffreys_t.utils.messages import format_list, format_rows
-from jeffreys_t.utils.typing import FloatArray
+from jeffreys_t.utils.typing import BoolArray, FloatArray
 
 _SIDES = {"none": 0, "left": LEFT, "right": RIGHT}
+
+
+class CompleteRows(NamedTuple):
+    columns: Columns
+    arguments: dict[str, Any]  # Validated arrays, under the field names of `Observations`.
+    labels: pd.Index
+    kept_mask: BoolArray | None  # None if no row was dropped.
+
+
+def read_complete_rows(
+    table: Table,
+    columns: Columns,
+    arguments: Mapping[str, Any],
+    remedy: str | None,
+    convert_float32: bool = True,
+) -> CompleteRows:
+    """Read and validate the row `arguments` that go with the `columns` of `table`.
+
+    A missing value raises an error that ends with `remedy`. If that is None, its row is dropped.
+    """
+    values = {k: read_row_argument(k, x, table) for k, x in arguments.items() if x is not None}
+    if convert_float32:
+        columns = {name: convert_float32_column(column) for name, column in columns.items()}
+        values = {option: convert_float32_column(column) for option, column in values.items()}
+    unchecked = {f"column {x!r}": columns[x] for x in columns if x not in table.finite_names}
+    missing_masks = {
+        description: mask
+        for description, column in (unchecked | values).items()
+        if (mask := pd.isna(column.array)).any()
+    }
+    index, kept_mask = table.index, None
+    if missing_masks and remedy:
+        details = (
+            f"{k} has {x.sum():,} ({format_rows(index, x)})" for k, x in missing_masks.items()
+        )
+        raise ValueError(f"Some values are missing: {format_list(details)}. {remedy}")
+    if missing_masks:
+        kept_mask = ~np.logical_or.reduce(list(missing_masks.values()))
+        if not kept_mask.any():
+            empty_names = [name for name, x in (columns | values).items() if x.isna().all()]
+            cause = f" {empty_names[0]!r} has no values at all." if empty_names else ""
+            raise ValueError(f"Every row has a missing value, so no rows are left.{cause}")
+        index = index[kept_mask]
+        columns = {k: pd.Series(x.array[kept_mask], copy=False) for k, x in columns.items()}
+        values = {k: pd.Series(x.array[kept_mask], copy=False) for k, x in values.items()}
+    arrays: dict[str, Any] = {}
+    for option, column in values.items():
+        if option in ("censored", "event"):
+            sides = (_parse_event if option == "event" else _parse_censoring)(column, index)
+            arrays["censored"] = sides if sides.any() else None
+        else:
+            arrays[option] = _parse_numbers(option, column, index)
+    return CompleteRows(columns, arrays, index, kept_mask)
 
 
 def read_row_argument(option: str, argument: Any, table: Table) -> pd.Series:
@@ -27,21 +81,13 @@ def read_row_argument(option: str, argument: Any, table: Table) -> pd.Series:
         raise ValueError(
             f"{option}={argument} is not a Boolean option. Pass a column's name or an array."
         )
-    return table.align_column(
-        np.full(table.n, argument) if is_scalar(argument) else argument, f"{option}="
-    )
+    values = np.full(table.n, argument) if is_scalar(argument) else argument
+    return table.align_column(values, f"{option}=")
 
 
-def validate_row_argument(option: str, column: pd.Series, index: pd.Index) -> Any:
-    """Validate the complete `column` of `option`, and return it as a new array."""
-    if option == "censored":
-        return _parse_censoring(column, index)
-    if option == "event":
-        return _convert_event(column, index)
-    description = f"{option}="
-    values: FloatArray = as_numbers(
-        normalize_column(column, description, index), description, index
-    ).copy()
+def _parse_numbers(option: str, column: pd.Series, index: pd.Index) -> FloatArray:
+    """Validate the weights, offset or resolution, and return them as a new array."""
+    values = as_numbers(normalize_column(column, f"{option}=", index), f"{option}=", index).copy()
     if option == "weights" and (is_invalid := values <= 0).any():
         raise ValueError(
             f"Weights must be positive, but are not in {format_rows(index, is_invalid)}. "
@@ -55,8 +101,8 @@ def validate_row_argument(option: str, column: pd.Series, index: pd.Index) -> An
     return values
 
 
-def _parse_censoring(column: pd.Series, index: pd.Index) -> np.ndarray | None:
-    """Convert "none", "left" and "right" to censoring sides, or None if no row is censored."""
+def _parse_censoring(column: pd.Series, index: pd.Index) -> np.ndarray:
+    """Convert "none", "left" and "right" to censoring sides."""
     codes, distinct = pd.factorize(column)
     labels = [str(label).strip().casefold() for label in distinct]
     is_unknown = np.array([label not in _SIDES for label in labels])
@@ -69,12 +115,11 @@ def _parse_censoring(column: pd.Series, index: pd.Index) -> np.ndarray | None:
             "event=status instead of censored=. Only where True or 1 marks a censored row, pass "
             'censored=np.where(is_censored, "right", "none"), or "left" for a detection limit.'
         )
-    sides = np.array([_SIDES[label] for label in labels], dtype=np.int8)[codes]
-    return sides if sides.any() else None
+    return np.array([_SIDES[label] for label in labels], dtype=np.int8)[codes]
 
 
-def _convert_event(column: pd.Series, index: pd.Index) -> np.ndarray | None:
-    """Convert an event indicator to censoring sides, or None if every event was observed."""
+def _parse_event(column: pd.Series, index: pd.Index) -> np.ndarray:
+    """Convert an event indicator to censoring sides."""
     codes, distinct = pd.factorize(column)
     statuses = distinct.tolist()
     is_invalid = np.array([status not in (0, 1) for status in statuses])
@@ -90,5 +135,4 @@ def _convert_event(column: pd.Series, index: pd.Index) -> np.ndarray | None:
             f"with other values in {format_rows(index, is_invalid[codes])}. {advice}, after "
             "removing any rows whose status is missing."
         )
-    sides = np.array([0 if status else RIGHT for status in statuses], dtype=np.int8)[codes]
-    return sides if sides.any() else None
+    return np.array([0 if status else RIGHT for status in statuses], dtype=np.int8)[codes]

@@ -7,12 +7,7 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 import pandas as pd
-from narwhals.dependencies import (
-    get_pyarrow,
-    is_into_dataframe,
-    is_into_series,
-    is_polars_lazyframe,
-)
+from narwhals.dependencies import get_pyarrow, is_into_dataframe, is_into_series
 from pandas.api.extensions import ExtensionArray, ExtensionDtype
 
 from jeffreys_t.utils.messages import format_list, suggest_name
@@ -77,7 +72,7 @@ def is_frame(data: Any) -> bool:
 
 def read_frame(data: Any) -> Table:
     if not is_frame(data):
-        hint = " Call .collect() first." if is_polars_lazyframe(data) else ""
+        hint = " Call .collect() first." if nw.dependencies.is_polars_lazyframe(data) else ""
         raise TypeError(
             "The data must be a pandas or polars DataFrame, an Arrow table or a dict of columns, "
             f"not {type(data).__name__}.{hint}"
@@ -117,12 +112,9 @@ def read_matrix(X: Any) -> Table:
     matrix = matrix[:, None] if matrix.ndim == 1 else matrix
     names = [f"x{j + 1}" for j in range(matrix.shape[1])]
     # One pass along the rows is much faster than a strided pass for each column.
-    finite_names = (
-        type(matrix) is np.ndarray and matrix.dtype.kind == "f" and np.isfinite(matrix).all()
-    )
-    return Table(
-        names, lambda j: matrix[:, j], len(matrix), None, set(names) if finite_names else ()
-    )
+    is_float_array = type(matrix) is np.ndarray and matrix.dtype.kind == "f"
+    finite_names = set(names) if is_float_array and np.isfinite(matrix).all() else ()
+    return Table(names, lambda j: matrix[:, j], len(matrix), None, finite_names)
 
 
 def as_series(values: Any, description: str) -> pd.Series:

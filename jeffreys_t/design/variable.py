@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -28,11 +28,11 @@ from jeffreys_t.utils.typing import FloatArray, IndexArray
 _REFERENCE_ROW_COUNT = 256
 _RELATIVE_TOLERANCE = 1e-10
 _ABSOLUTE_TOLERANCE = 1e-12  # In units of the median magnitude of the variable.
+_FACTOR_REMEDY = " If these are the levels of a factor, write C(...)."
 
 
-@dataclass(frozen=True, eq=False)
-class EvaluatedVariable:
-    """The values of a variable: a numeric matrix, or labels with their contrasts."""
+class _Evaluation(NamedTuple):
+    """The values of a variable: a numeric matrix, or labels with the arguments of any C(...)."""
 
     values: FloatArray | pd.Series
     suffixes: tuple[str, ...] = ("",)
@@ -40,30 +40,13 @@ class EvaluatedVariable:
     factor_spec: FactorSpec | None = None
     is_boolean: bool = False
 
-    def get_values(self, boolean_as_factor: bool) -> FloatArray | pd.Series:
-        """Return `values`, with Booleans as labels if `boolean_as_factor`."""
-        if boolean_as_factor and self.is_boolean:
-            return pd.Series(self.values[:, 0].astype(bool))
-        return self.values
 
-
-@dataclass(frozen=True, eq=False)
-class ReferenceRows:
+class ReferenceRows(NamedTuple):
     """Training rows on which a variable is re-evaluated, to detect dependence between rows."""
 
-    row_indices: (
-        IndexArray  # The extremes of the variable and its columns, then evenly spaced rows.
-    )
+    row_indices: IndexArray  # The extremes of the variable and its columns, then a regular sample.
     extreme_count: int
-    values: np.ndarray  # The term's numbers or level codes in those rows.
-
-    @classmethod
-    def from_values(cls, values: np.ndarray, columns: Iterable[pd.Series]) -> ReferenceRows:
-        n = len(values)
-        ranked = [values.reshape(n, -1)[:, 0], *(c.to_numpy() for c in columns if is_numeric(c))]
-        extremes = {row for column in ranked for row in (column.argmin(), column.argmax())}
-        row_indices = np.array([*extremes, *range(0, n, -(-n // _REFERENCE_ROW_COUNT))])
-        return cls(row_indices, len(extremes), values[row_indices])
+    values: np.ndarray  # The variable's numbers or level codes in those rows.
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,9 +57,10 @@ class Variable:
     states: States
     suffixes: tuple[str, ...]
     spans_intercept: bool
-    levels: pd.Index | None
-    reference: ReferenceRows | None  # None for an untransformed column.
     is_boolean: bool
+    levels: pd.Index | None = None
+    contrasts: Contrasts | None = None
+    reference: ReferenceRows | None = None  # None for an untransformed column.
 
     @property
     def label(self) -> str:
@@ -94,45 +78,37 @@ class Variable:
         """Return the numbers or level codes of new `columns`, given the `training` columns."""
         if self.reference is None:
             return self._compute_values(columns, index)
-        reference = self.reference
-        reference_columns = {
-            name: training[name].iloc[reference.row_indices]
-            for name in self.expression.columns.values()
-        }
-        for j in range(reference.extreme_count):  # Duplicated: some functions squeeze a single row.
-            self._check_row_independence(
-                {name: reference_columns[name].iloc[[j, j]] for name in reference_columns},
-                reference.values[[j, j]],
-            )
+        row_indices, extreme_count, expected = self.reference
+        sample = {x: training[x].iloc[row_indices] for x in self.expression.columns.values()}
+        tolerance = _ABSOLUTE_TOLERANCE * np.median(np.abs(expected), axis=0)
+        for j in range(extreme_count):  # The row is repeated, as some functions squeeze one row.
+            alone = {name: column.iloc[[j, j]] for name, column in sample.items()}
+            self._check_values(alone, expected[[j, j]], tolerance)
         values = self._compute_values(columns, index)
-        joined = {
-            name: pd.concat([reference_columns[name], columns[name]]) for name in reference_columns
-        }
-        self._check_row_independence(joined, np.concatenate([reference.values, values]))
+        joined = {name: pd.concat([column, columns[name]]) for name, column in sample.items()}
+        self._check_values(joined, np.concatenate([expected, values]), tolerance)
         return values
 
     def _compute_values(self, columns: Columns, index: pd.Index) -> np.ndarray:
-        evaluated = _evaluate_variable(self.expression, columns, index, deepcopy(self.states))
-        values = evaluated.get_values(boolean_as_factor=self.levels is not None)
+        evaluation = _evaluate_variable(self.expression, columns, index, deepcopy(self.states))
+        return self._encode_evaluation(evaluation, index)
+
+    def _encode_evaluation(self, evaluation: _Evaluation, index: pd.Index) -> np.ndarray:
+        values = evaluation.values
         if self.levels is not None:
-            return encode_levels(values, self.levels, _describe_expression(self.expression), index)
+            labels = values[:, 0].astype(bool) if evaluation.is_boolean else values
+            return encode_levels(labels, self.levels, self.expression.description, index)
         if isinstance(values, pd.Series):
             values = as_numbers(values, self.label, index)[:, None]
         return _require_finite(values, self.expression, index)
 
-    def _check_row_independence(self, columns: Columns, expected: np.ndarray) -> None:
+    def _check_values(self, columns: Columns, expected: np.ndarray, tolerance: Any) -> None:
         """Raise unless `columns` evaluate to `expected`, whichever other rows are present."""
         columns = {name: column.reset_index(drop=True) for name, column in columns.items()}
         with suppress(ValueError):
             actual = self._compute_values(columns, pd.RangeIndex(len(expected)))
-            tolerance = (
-                _ABSOLUTE_TOLERANCE * np.median(np.abs(self.reference.values), axis=0)
-                if self.reference
-                else 0
-            )
-            if actual.shape == expected.shape and np.allclose(
-                actual, expected, _RELATIVE_TOLERANCE, tolerance
-            ):
+            has_shape = actual.shape == expected.shape
+            if has_shape and np.allclose(actual, expected, _RELATIVE_TOLERANCE, tolerance):
                 return
         raise ValueError(
             f"The value of {self.label} for a row depends on the other rows, or has changed "
@@ -143,41 +119,35 @@ class Variable:
 
 def fit_variable(
     expression: Expression, columns: Columns, index: pd.Index, boolean_as_factor: bool = False
-) -> tuple[Variable, np.ndarray, Contrasts | None]:
-    """Return the fitted variable, its training values or level codes, and a factor's contrasts."""
+) -> tuple[Variable, np.ndarray]:
+    """Return the fitted variable, and its training values or level codes."""
     states: States = {}
-    evaluated = _evaluate_variable(expression, columns, index, states)
-    labels, levels, contrasts = evaluated.get_values(boolean_as_factor), None, None
+    evaluation = _evaluate_variable(expression, columns, index, states)
+    labels, suffixes, spans_intercept, factor_spec, is_boolean = evaluation
+    variable = Variable(expression, states, suffixes, spans_intercept, is_boolean)
+    if boolean_as_factor:
+        labels = pd.Series(labels[:, 0].astype(bool))
     if isinstance(labels, pd.Series):
-        description, factor_spec = (
-            _describe_expression(expression),
-            evaluated.factor_spec or FactorSpec(labels),
-        )
-        if evaluated.factor_spec is None and is_numeric_text(labels):
+        if factor_spec is None and is_numeric_text(labels):
             _check_numeric_text(expression, columns, index)
-            _reject_text(labels, description, index)
-        levels, contrasts = (
-            find_levels(labels, factor_spec.levels),
-            _resolve_contrasts(factor_spec.contrasts, description),
-        )
-        values: np.ndarray = encode_levels(labels, levels, description, index)
-    else:
-        values = _require_finite(labels, expression, index)
-    input_columns = (columns[name] for name in expression.columns.values())
-    reference = (
-        None if expression.atom.is_column else ReferenceRows.from_values(values, input_columns)
-    )
-    spans_intercept = evaluated.spans_intercept or levels is not None
-    variable = Variable(
-        expression,
-        states,
-        evaluated.suffixes,
-        spans_intercept,
-        levels,
-        reference,
-        evaluated.is_boolean,
-    )
-    return variable, values, contrasts
+            as_numbers(labels, expression.description, index, _FACTOR_REMEDY)
+        factor_spec = factor_spec or FactorSpec(labels)
+        levels = find_levels(labels, factor_spec.levels)
+        contrasts = _resolve_contrasts(factor_spec.contrasts, expression.description)
+        variable = replace(variable, spans_intercept=True, levels=levels, contrasts=contrasts)
+    values = variable._encode_evaluation(evaluation, index)
+    if not expression.atom.is_column:
+        inputs = (columns[name] for name in expression.columns.values())
+        variable = replace(variable, reference=_select_reference_rows(values, inputs))
+    return variable, values
+
+
+def _select_reference_rows(values: np.ndarray, columns: Iterable[pd.Series]) -> ReferenceRows:
+    n = len(values)
+    ranked = [values.reshape(n, -1)[:, 0], *(c.to_numpy() for c in columns if is_numeric(c))]
+    extremes = {row for column in ranked for row in (column.argmin(), column.argmax())}
+    row_indices = np.array([*extremes, *range(0, n, -(-n // _REFERENCE_ROW_COUNT))])
+    return ReferenceRows(row_indices, len(extremes), values[row_indices])
 
 
 def evaluate_response(expression: Expression, columns: Columns, index: pd.Index) -> FloatArray:
@@ -196,7 +166,7 @@ def evaluate_response(expression: Expression, columns: Columns, index: pd.Index)
 
 def _evaluate_variable(
     expression: Expression, columns: Columns, index: pd.Index, states: States
-) -> EvaluatedVariable:
+) -> _Evaluation:
     label = expression.atom.label
     try:
         result = expression.evaluate_source(columns, states)
@@ -213,51 +183,39 @@ def _evaluate_variable(
     return evaluated
 
 
-def _convert_result(result: Any, expression: Expression, index: pd.Index) -> EvaluatedVariable:
+def _convert_result(result: Any, expression: Expression, index: pd.Index) -> _Evaluation:
     """Convert the `result` of an expression to numeric columns or labels."""
-    description = _describe_expression(expression)
+    description = expression.description
     if isinstance(result, FactorSpec):
-        return EvaluatedVariable(
-            _require_complete(as_series(result.values, description), description, index),
-            factor_spec=result,
-        )
+        labels = _require_complete(as_series(result.values, description), description, index)
+        return _Evaluation(labels, factor_spec=result)
     if isinstance(result, FactorValues):
         metadata = result.__formulaic_metadata__
         evaluated = _convert_result(result.__wrapped__, expression, index)
         suffixes = tuple(f"[{name}]" for name in metadata.column_names or ()) or evaluated.suffixes
-        return replace(evaluated, suffixes=suffixes, spans_intercept=metadata.spans_intercept)
+        return evaluated._replace(suffixes=suffixes, spans_intercept=metadata.spans_intercept)
+    if isinstance(result, np.ndarray) and result.ndim == 2 and result.shape[1] > 1:
+        result = dict(enumerate(result.T))
     if isinstance(result, Mapping | pd.DataFrame):
         matrix = np.column_stack([np.asarray(result[key], dtype=np.float64) for key in result])
-        return EvaluatedVariable(matrix, tuple(f"[{key}]" for key in result))
-    if isinstance(result, np.ndarray) and result.ndim == 2 and result.shape[1] > 1:
-        suffixes = tuple(f"[{j}]" for j in range(result.shape[1]))
-        return EvaluatedVariable(np.asarray(result, dtype=np.float64), suffixes)
+        return _Evaluation(matrix, tuple(f"[{key}]" for key in result))
     column = result if expression.atom.is_column else as_series(result, description)
     if column.dtype.kind == "O" and not expression.atom.is_column:
         column = _require_complete(column, description, index)
     if column.dtype.kind == "O":
-        return EvaluatedVariable(column)
+        return _Evaluation(column)
     if expression.atom.is_column and is_numeric(column):
-        numbers = column.to_numpy()  # Cast to float64 when the matrix is filled.
+        numbers = column.to_numpy()  # They are cast to float64 when the matrix is filled.
     else:
         numbers = as_numbers(column, description, index)
-    return EvaluatedVariable(numbers[:, None], is_boolean=column.dtype.kind == "b")
-
-
-def _describe_expression(expression: Expression) -> str:
-    atom = expression.atom
-    return f"column {atom.label!r}" if atom.is_column else f"the term {atom.label}"
+    return _Evaluation(numbers[:, None], is_boolean=column.dtype.kind == "b")
 
 
 def _check_numeric_text(expression: Expression, columns: Columns, index: pd.Index) -> None:
     """Raise if a column that `expression` reads has numbers stored as text."""
     for name in expression.columns.values():
         if is_numeric_text(columns[name]):
-            _reject_text(columns[name], f"column {name!r}", index)
-
-
-def _reject_text(column: pd.Series, description: str, index: pd.Index) -> None:
-    as_numbers(column, description, index, " If these are the levels of a factor, write C(...).")
+            as_numbers(columns[name], f"column {name!r}", index, _FACTOR_REMEDY)
 
 
 def _require_complete(column: pd.Series, description: str, index: pd.Index) -> pd.Series:

@@ -16,12 +16,8 @@ import pandas as pd
 
 from jeffreys_t.design.allowlist import reject_zone_paths
 
-_STORAGE_DTYPES = {
-    "b": np.int8,
-    "f": np.float64,
-    "m": np.int64,
-    "M": np.int64,
-}  # Supported by netCDF.
+# For each kind of dtype, the one that netCDF stores.
+_STORAGE_DTYPES = {"b": np.int8, "f": np.float64, "m": np.int64, "M": np.int64}
 
 
 class _TextFormat(NamedTuple):
@@ -69,12 +65,7 @@ class ValueCodec:
             case pd.Period():
                 return ["period", value.ordinal, value.freqstr]
             case pd.Interval():
-                return [
-                    "interval",
-                    serialize_value(value.left),
-                    serialize_value(value.right),
-                    value.closed,
-                ]
+                return ["interval", *map(serialize_value, (value.left, value.right)), value.closed]
             case range():
                 return ["range", value.start, value.stop, value.step]
             case dict():
@@ -97,35 +88,23 @@ class ValueCodec:
         """Convert `column` to JSON data that preserves its dtype."""
         serialize_value, dtype = self.serialize_value, column.dtype
         if isinstance(column, pd.MultiIndex):
-            levels = map(
-                column.set_names([None] * column.nlevels).get_level_values, range(column.nlevels)
-            )
+            unnamed = column.set_names([None] * column.nlevels)  # A name may be an integer.
+            levels = map(unnamed.get_level_values, range(column.nlevels))
             return ["levels", *map(self.serialize_column, levels)]
         if isinstance(column, pd.RangeIndex):
             return serialize_value(range(column.start, column.stop, column.step))
         if isinstance(dtype, pd.CategoricalDtype):
             categories = self.serialize_column(dtype.categories)
-            return [
-                "categorical",
-                serialize_value(column.array.codes),
-                categories,
-                bool(dtype.ordered),
-            ]
+            codes = serialize_value(column.array.codes)
+            return ["categorical", codes, categories, bool(dtype.ordered)]
         if isinstance(dtype, pd.DatetimeTZDtype):
-            return [
-                "zoned",
-                serialize_value(column.array.tz_convert(None).to_numpy()),
-                _serialize_zone(dtype.tz),
-            ]
+            times = serialize_value(column.array.tz_convert(None).to_numpy())
+            return ["zoned", times, _serialize_zone(dtype.tz)]
         if isinstance(dtype, np.dtype) and dtype.kind != "O":
             return serialize_value(column.to_numpy())
-        codes, distinct = pd.factorize(column, use_na_sentinel=False)
-        return [
-            "coded",
-            serialize_value(codes.astype(np.int32)),
-            str(dtype),
-            *map(serialize_value, distinct),
-        ]
+        indices, distinct = pd.factorize(column, use_na_sentinel=False)
+        codes = serialize_value(indices.astype(np.int32))
+        return ["coded", codes, str(dtype), *map(serialize_value, distinct)]
 
     def deserialize_value(self, serialized: Any) -> Any:
         """Invert `serialize_value` or `serialize_column`."""
@@ -157,20 +136,15 @@ class ValueCodec:
             case ["levels", *levels]:
                 return pd.MultiIndex.from_arrays([deserialize_value(level) for level in levels])
             case ["categorical", codes, categories, ordered]:
-                return pd.Categorical.from_codes(
-                    deserialize_value(codes), deserialize_value(categories), ordered
-                )
+                codes, categories = deserialize_value(codes), deserialize_value(categories)
+                return pd.Categorical.from_codes(codes, categories, ordered)
             case ["zoned", times, zone]:
-                return pd.DatetimeIndex(deserialize_value(times), tz="UTC").tz_convert(
-                    _deserialize_zone(zone)
-                )
+                utc_times = pd.DatetimeIndex(deserialize_value(times), tz="UTC")
+                return utc_times.tz_convert(_deserialize_zone(zone))
             case ["coded", codes, str(dtype), *items]:
-                distinct = pd.Index(
-                    np.fromiter(map(deserialize_value, items), object), dtype=object
-                )
-                with suppress(
-                    TypeError, ImportError, NotImplementedError
-                ):  # Fall back to the object dtype.
+                labels = np.fromiter(map(deserialize_value, items), object)
+                distinct = pd.Index(labels, dtype=object)  # It stays so if `dtype` is unavailable.
+                with suppress(TypeError, ImportError, NotImplementedError):
                     distinct = distinct.astype(reject_zone_paths(dtype))
                 return distinct.take(deserialize_value(codes))
             case [str(tag), *items] if tag in _COLLECTIONS:

@@ -63,9 +63,8 @@ def serialize_design(design: Design) -> xr.Dataset:
         if (array := getattr(observations, attribute)) is not None
     }
     arrays |= {k: ([f"{k}_{j}" for j in range(a.ndim)], a) for k, a in codec.arrays.items()}
-    return xr.Dataset(
-        arrays, attrs={"design_version": design.version, "design": json.dumps(record)}
-    )
+    attributes = {"design_version": design.version, "design": json.dumps(record)}
+    return xr.Dataset(arrays, attrs=attributes)
 
 
 def deserialize_design(dataset: xr.Dataset, context: Mapping[str, Any] | None = None) -> Design:
@@ -101,7 +100,8 @@ def _serialize_column(codec: ValueCodec, column: pd.Series | pd.Index, descripti
 
 
 def _restore_design(record: dict[str, Any], codec: ValueCodec, version: int) -> Design:
-    index = _as_index(codec.deserialize_value(record["index"]))
+    index = codec.deserialize_value(record["index"])
+    index = index if isinstance(index, pd.Index) else pd.Index(index)
     index = index.set_names([codec.deserialize_value(name) for name in record["index_names"]])
     arrays: dict[str, Any] = {
         attribute: codec.arrays[key].copy()
@@ -118,25 +118,18 @@ def _restore_design(record: dict[str, Any], codec: ValueCodec, version: int) -> 
         scale_encoding = _deserialize_linear_predictor(scale, W, index, codec)
         arrays |= {"scale_design": W, "scale_terms": scale_encoding.coefficient_names}
     groups = [_deserialize_group_predictor(part, index, codec) for part in group_records]
-    observations = Observations(
-        terms=tuple(record["coefficients"]),
-        index=index,
-        groups=tuple(term for _, terms in groups for term in terms),
-        **arrays,
-    )
-    formula = record["formula"]
+    arrays["groups"] = tuple(term for _, terms in groups for term in terms)
+    observations = Observations(terms=tuple(record["coefficients"]), index=index, **arrays)
+    formula, X = record["formula"], observations.X
     allow_boolean_factors = version > 1 and formula is not None
     return Design(
         observations,
-        encoding=_deserialize_linear_predictor(
-            record, observations.X, index, codec, allow_boolean_factors
-        ),
+        encoding=_deserialize_linear_predictor(record, X, index, codec, allow_boolean_factors),
         scale_formula=scale["formula"] if scale else None,
         scale_encoding=scale_encoding,
         group_encodings=tuple(encoding for encoding, _ in groups),
         argument_columns=record["sources"],
-        has_transformed_response=formula is not None
-        and is_transformed(parse_response(formula, names=())),
+        has_transformed_response=bool(formula) and is_transformed(parse_response(formula, ())),
         version=version,
         **{attribute: record[key] for key, attribute in schema.DESIGN_FIELDS.items()},
     )
@@ -212,19 +205,16 @@ def _deserialize_linear_predictor(
     allow_boolean_factors: bool = True,
 ) -> LinearPredictor:
     """Refit the linear predictor in `record`, and verify it against the stored matrix `X`."""
-    columns = {
-        name: pd.Series(
-            X[:, entry] if isinstance(entry, int) else codec.deserialize_value(entry), copy=False
-        )
-        for name, entry in record["predictors"].items()
-    }
+    columns = {}
+    for name, entry in record["predictors"].items():
+        values = X[:, entry] if isinstance(entry, int) else codec.deserialize_value(entry)
+        columns[name] = pd.Series(values, copy=False)
     terms = [
         tuple(Atom(**dict(zip(schema.ATOM_FIELDS, entry, strict=True))) for entry in term)
         for term in record["terms"]
     ]
-    expressions = bind_terms(
-        terms, columns, partial(find_binding, _resolve_stored_names(record["names"], codec))
-    )
+    objects = _resolve_stored_names(record["names"], codec)
+    expressions = bind_terms(terms, columns, partial(find_binding, objects))
     for atom, expression in expressions.items():
         check_allowed_syntax(expression.source, atom.label)
     predictor, rebuilt = fit_linear_predictor(
@@ -233,10 +223,6 @@ def _deserialize_linear_predictor(
     names = tuple(record["coefficients"])
     _check_unchanged(rebuilt, X, names)
     return replace(predictor, coefficient_names=names).with_training_data(columns, index, X)
-
-
-def _as_index(labels: Any) -> pd.Index:
-    return labels if isinstance(labels, pd.Index) else pd.Index(labels)
 
 
 def _resolve_stored_names(names: Mapping[str, Any], codec: ValueCodec) -> dict[str, Any]:
@@ -261,12 +247,8 @@ def _is_namespace(name: str, value: Any) -> bool:
 
 def _check_unchanged(rebuilt: np.ndarray, X: np.ndarray, names: tuple[str, ...]) -> None:
     for name, actual, expected in zip(names, rebuilt.T, X.T, strict=True):
-        if not np.allclose(
-            actual,
-            expected,
-            rtol=_MATRIX_TOLERANCE,
-            atol=_MATRIX_TOLERANCE * np.abs(expected).mean(),
-        ):
+        tolerance = _MATRIX_TOLERANCE * np.abs(expected).mean()
+        if not np.allclose(actual, expected, rtol=_MATRIX_TOLERANCE, atol=tolerance):
             raise ValueError(
                 f"The column {name} no longer has the values that it had in the fit. Pass the "
                 "same functions in context= as at fitting; if it uses none, the file is damaged."

@@ -126,10 +126,8 @@ def _encode_attributes(attributes: Mapping[Any, Any], is_time: bool = False) -> 
         is_reserved = name in _RESERVED_ATTRIBUTES or str(name).startswith("_")
         is_time_unit = name == "units" and (is_time or "since" in str(value))
         # netCDF has no nested, null or Boolean attribute, and drops the brackets of a short list.
-        is_unsupported = isinstance(value, dict | bool | None) or (
-            isinstance(value, list) and len(value) < 2
-        )
-        if is_reserved or is_time_unit or is_unsupported:
+        is_short_list = isinstance(value, list) and len(value) < 2
+        if is_reserved or is_time_unit or is_short_list or isinstance(value, dict | bool | None):
             with suppress(TypeError):  # The writer then names the attribute that it cannot hold.
                 escaped[name] = json.loads(json.dumps(value, default=_convert_numpy_value))
                 del native[name]

@@ -7,7 +7,7 @@ from math import inf
 import numpy as np
 
 from jeffreys_t import priors
-from jeffreys_t.design.intercept import has_constant_in_span
+from jeffreys_t.design.collinearity import has_constant_in_span
 from jeffreys_t.families import Normal
 from jeffreys_t.guard import ProprietyReport, TauPrior, assess_propriety
 from jeffreys_t.guard.rank import decompose_rank

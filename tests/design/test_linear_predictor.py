@@ -45,7 +45,7 @@ def test_term_lists_its_data_columns_and_factors(data):
 
 def test_one_sided_formula_is_fitted_saved_and_evaluated(data):
     names, codec = list(data), ValueCodec()
-    terms = parse_right_side("~ h + center(x) + z", names, ()).terms
+    terms = parse_right_side("~ h + center(x) + z", names, ())[0]
     expressions = bind_terms(terms, names, partial(resolve_name, {}))
     predictor, X = fit_linear_predictor(
         terms, expressions, dict(data), data.index, allow_boolean_factors=True

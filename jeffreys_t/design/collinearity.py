@@ -1,48 +1,58 @@
-"""Columns stored as float32 or float16: their decimal values, and dependence hidden by rounding."""
+"""Linear dependence that the guard does not test: with the constant, or to float32 precision."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 import numpy as np
-import pandas as pd
-from scipy.linalg import solve_triangular
+from scipy.linalg import lstsq, solve_triangular
 
-from jeffreys_t.numerics.floats import widen_floats
+from jeffreys_t.design.linear_predictor import CHUNK_ROWS
+from jeffreys_t.numerics.indicators import MIN_LARGE_FACTOR_COLUMNS, find_factors
 from jeffreys_t.numerics.least_squares import update_r_factor
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.typing import FloatArray
 
-_NARROW_TYPES = (np.float16, np.float32)
+_RANK_TOLERANCE, _RESIDUAL_TOLERANCE = 1e-14, 1e-13
 _MAX_EXACT_INTEGER = 2**24
 _ROUNDING_TOLERANCE = 2 * float(np.finfo(np.float32).eps)  # Relative; covers a few operations.
 _EXACT_TOLERANCE = 1e-13  # A smaller relative residual is exact collinearity, left to the guard.
 _CANDIDATE_TOLERANCE = 4 * _ROUNDING_TOLERANCE
 _MIN_VARIATION_RATIO = 100
-_QR_CHUNK_ROWS = 16_384
 
 
-def convert_float32_column(column: pd.Series) -> pd.Series:
-    """Replace float32 and float16 values, also among objects or categories, by their decimals."""
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        categories = column.cat.categories
-        if categories.dtype.kind == "f":
-            return column.cat.rename_categories(widen_floats(categories.to_numpy()))
-    elif column.dtype.type in _NARROW_TYPES:
-        return pd.Series(widen_floats(column.to_numpy()), copy=False)
-    elif column.dtype == object and not set(map(type, column)).isdisjoint(_NARROW_TYPES):
-        return pd.Series([convert_float32_constant(value) for value in column], dtype=object)
-    return column
+def has_constant_in_span(columns: Sequence[np.ndarray], row_count: int) -> bool:
+    """Return whether `columns` span the constant vector, to within rounding error."""
+    if any(c[0] == c[row_count // 2] == c[-1] != 0 and (c == c[0]).all() for c in columns):
+        return True
+    target = np.broadcast_to(1.0, row_count)
+    if len(columns) >= MIN_LARGE_FACTOR_COLUMNS:
+        columns, target = _eliminate_largest_factor(np.array(columns, float).T)
+    return not target.any() or (len(columns) > 0 and _is_in_span(target, columns))
 
 
-def convert_float32_constant(value: Any) -> Any:
-    """Widen a formula's constant as the columns are, so that `x >= cutoff` holds at equality."""
-    if isinstance(value, _NARROW_TYPES):
-        return float(str(value))
-    if isinstance(value, np.ndarray) and value.dtype.type in _NARROW_TYPES:
-        return widen_floats(value)
-    if type(value) in (list, tuple):
-        return type(value)(map(convert_float32_constant, value))
-    return value
+def _eliminate_largest_factor(X: FloatArray) -> tuple[list[FloatArray], FloatArray]:
+    """Return the other columns of `X` and the constant, each less one row of the same level."""
+    if not (factors := find_factors(X)):
+        return list(X.T), np.ones(len(X))
+    columns, level_indices = factors[0]
+    first_rows = np.unique(level_indices, return_index=True)[1][level_indices]
+    has_column, others = level_indices < len(columns), np.delete(X.T, columns, axis=0)
+    return list(others - others[:, first_rows] * has_column), (~has_column).astype(float)
+
+
+def _is_in_span(target: FloatArray, columns: Sequence[np.ndarray]) -> bool:
+    R, tolerance = np.empty((0, len(columns) + 1)), _RESIDUAL_TOLERANCE * np.sqrt(len(columns))
+    for start in range(0, len(target), CHUNK_ROWS):
+        chunk = [column[start : start + CHUNK_ROWS] for column in (*columns, target)]
+        R = update_r_factor(R, np.column_stack(chunk))
+        if start == 0 or start + CHUNK_ROWS >= len(target):  # The first chunk usually decides.
+            scaled = R / np.abs(R).max(axis=0).clip(min=np.finfo(float).tiny)
+            A, b = scaled[:, :-1], scaled[:, -1]
+            if len(b) > len(columns) and abs(b[-1]) > tolerance:
+                return False
+            coefficients = lstsq(A, b, cond=_RANK_TOLERANCE, lapack_driver="gelsy")[0]
+            if np.abs(A @ coefficients - b).max() > tolerance:
+                return False
+    return True
 
 
 def check_float32_collinearity(
@@ -69,8 +79,8 @@ def find_float32_dependence(X: FloatArray, float32_mask: Iterable[bool]) -> list
         return []
     scales = np.maximum(X.max(axis=0), -X.min(axis=0)).clip(min=np.finfo(float).tiny)
     R = np.empty((0, X.shape[1]))
-    for start in range(0, len(X), _QR_CHUNK_ROWS):
-        R = update_r_factor(R, X[start : start + _QR_CHUNK_ROWS] / scales)
+    for start in range(0, len(X), CHUNK_ROWS):
+        R = update_r_factor(R, X[start : start + CHUNK_ROWS] / scales)
     norms, residual_norms = np.linalg.norm(R, axis=0), np.abs(R.diagonal())
     if (residual_norms <= _EXACT_TOLERANCE * norms).any():
         return []
