@@ -84,6 +84,14 @@ def test_empty_cells_drop_columns_and_preserve_the_column_space(right_side, seed
     assert_array_equal(design.encode(frame).X, X)
 
 
+def test_empty_cell_under_a_spline_that_spans_the_intercept_drops_columns():
+    frame = simulate_factorial_data(0)
+    frame = frame[(frame.g != frame.g.max()) | (frame.h != frame.h.max())]
+    X = build_matrix("g / cr(x, df=3) / h", frame)
+    cell_count = frame.groupby(["g", "h"], observed=True).ngroups
+    assert matrix_rank(X) == X.shape[1] == 3 * cell_count
+
+
 def test_diamonds_matrix_matches_patsy():
     diamonds, formula = load("ggplot2/diamonds")[::10], "np.log(price) ~ cut * color + carat"
     observations = build_design(formula, diamonds).observations
