@@ -1,5 +1,6 @@
 """The modes and sampling methods of a model with group effects."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.approximation import GroupApproximation
 from jeffreys_t.sampling.groups.modes import GroupMode, find_group_modes
 from jeffreys_t.sampling.groups.runs import list_group_methods
-from jeffreys_t.sampling.method import Method
+from jeffreys_t.sampling.method import MIN_REPORTED_MODE_MASS, Method
 from jeffreys_t.sampling.settings import SamplerSettings
 from jeffreys_t.utils.blas import limit_blas_threads
 from jeffreys_t.utils.typing import FloatArray
@@ -23,7 +24,7 @@ class GroupSampler:
     """The modes of single levels are sampled, but not listed."""
 
     spec: RegressionSpec
-    pilot_settings = SamplerSettings(draws=500, cores=1)
+    pilot_settings = SamplerSettings(draws=500, cores=1, is_pilot=True)
 
     @cached_property
     @limit_blas_threads
@@ -56,6 +57,8 @@ class GroupSampler:
             np.linalg.qr((x - x.mean(axis=0)) / np.sqrt(draw_count), mode="r").T
             for x in (sample["beta"], log_sigma)
         )
+        min_log_mass = main.log_mass_bounds[0] + math.log(MIN_REPORTED_MODE_MASS) if others else 0
+        has_other_mode = any(other.log_mass_bounds[0] > min_log_mass for other in others)
         return GroupApproximation(
             beta=parameters["beta"],
             sigma=float(shape["sigma"]),
@@ -64,7 +67,7 @@ class GroupSampler:
             log_sigma=parameters.get("log_sigma", np.log([shape["sigma"]])),
             beta_factor=beta_factor,
             log_sigma_factor=log_sigma_factor,
-            is_multimodal=bool(others)
+            is_multimodal=has_other_mode
             or any(x.has_deep_barrier for x in main.target.folded_levels),
             parameters=parameters,
         )

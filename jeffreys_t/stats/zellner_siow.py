@@ -88,7 +88,9 @@ class BayesFactorEstimator:
             return TermBayesFactor(note="the guard finds a submodel improper")
         draws = self.fit.draws
         if alternative is not self.fit.regression:
-            draws = alternative.posterior.sample(SamplerSettings(), self._create_rng())
+            draws = alternative.posterior.sample(
+                SamplerSettings(prefers_independence=True), self._create_rng()
+            )
         log_densities = _compute_log_prior(
             alternative.spec, draws, np.isin(columns, hypothesis.tested)
         )
