@@ -1,10 +1,9 @@
 """The propriety rule for a linear model with one σ. docs/propriety.md derives its conditions."""
 
 import math
-from functools import cached_property
 
 from jeffreys_t.guard import messages
-from jeffreys_t.guard.exact_fit.bounds import ExactFitBounds, Hyperplane
+from jeffreys_t.guard.exact_fit.bounds import Hyperplane
 from jeffreys_t.guard.findings import Singularity
 from jeffreys_t.guard.rule import ProprietyRule
 from jeffreys_t.priors import ContinuousPrior
@@ -55,7 +54,7 @@ class ConstantScaleRule(ProprietyRule):
         return None
 
     def count_violating_ties(self, nu: float) -> int | None:
-        if self.recession_cone or not self.has_one_sigma_limit:
+        if self.recession_cone or self.has_flat_scale_model:
             return None
         bounds = self.exact_fit_bounds
         count = bounds.compute_max_exact_count(nu) + 1
@@ -66,16 +65,6 @@ class ConstantScaleRule(ProprietyRule):
     def nu_exponent_at_zero(self) -> float:
         assert isinstance(self.spec.prior, ContinuousPrior)
         return self.spec.prior.power_at_lower
-
-    @cached_property
-    def exact_fit_bounds(self) -> ExactFitBounds:
-        return ExactFitBounds(
-            self.observations,
-            self.sorted_indices,
-            self.rank_decomposition,
-            self.log_sigma_exponent,
-            self.candidate_fits,
-        )
 
     def _build_singularity(self, hyperplane: Hyperplane) -> Singularity:
         return Singularity(

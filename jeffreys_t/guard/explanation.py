@@ -229,12 +229,11 @@ def _describe_threshold(rule: ProprietyRule, finding: Finding) -> str:
     singularity = finding.singularity
     if singularity.threshold <= 0:
         return ""
-    if singularity.shrinking_indices is not None or singularity.effect_columns:
+    is_hyperplane = singularity.shrinking_indices is None and not singularity.effect_columns
+    if singularity.is_recession_cone or not is_hyperplane:
         cause = _describe_cause(rule, singularity)
     elif count := len(singularity.exact_fit_indices):
         cause = f"{count:,} observations {messages.get_tie_predicate(rule.observations)}"
-    elif singularity.is_recession_cone:
-        cause = _describe_cause(rule, singularity)
     else:
         cause = "The prior has much mass near σ = 0"
     return f"{cause}, so propriety requires ν > {singularity.threshold:.3g}. "

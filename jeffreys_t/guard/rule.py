@@ -10,7 +10,8 @@ import numpy as np
 
 from jeffreys_t.families import Family, Normal, SkewT, StudentT
 from jeffreys_t.guard import messages
-from jeffreys_t.guard.exact_fit.bounds import THRESHOLD_TOLERANCE
+from jeffreys_t.guard.exact_fit.bounds import THRESHOLD_TOLERANCE, ExactFitBounds
+from jeffreys_t.guard.exact_fit.sparse_design import ColumnSet
 from jeffreys_t.guard.findings import MAX_AUTOMATIC_THRESHOLD, NO_SINGULARITY, Finding, Singularity
 from jeffreys_t.guard.messages import Message
 from jeffreys_t.guard.rank import RankDecomposition, decompose_rank, sort_rows
@@ -132,10 +133,18 @@ class ProprietyRule(ABC):
         if finding.nu_threshold >= MAX_AUTOMATIC_THRESHOLD:
             bound = messages.format_nu_min(finding.suggested_nu_min)
             return replace(finding, nu_min_objection=messages.NU_MIN_TOO_HIGH.format(bound=bound))
-        is_violated = finding.verdict == "improper" and finding.nu_threshold > 0
-        if is_violated and has_point_mass(self.observations, finding.singularity.exact_fit_indices):
+        if self._has_biasing_point_mass(finding):
             return replace(finding, nu_min_objection=messages.POINT_MASS, has_dominant_ties=True)
         return replace(self.evaluate_conditions(finding.suggested_nu_min), is_nu_min_automatic=True)
+
+    def _has_biasing_point_mass(self, finding: Finding) -> bool:
+        """Return whether the ties that refute `finding` would bias slopes or effects towards 0."""
+        observations = self.observations
+        has_submodel = observations.groups or observations.scale_design is not None
+        if messages.is_location_model(observations) and not has_submodel:
+            return False
+        is_violated = finding.verdict == "improper" and finding.nu_threshold > 0
+        return is_violated and has_point_mass(observations, finding.singularity.exact_fit_indices)
 
     def _needs_automatic_nu_min(self, finding: Finding) -> bool:
         """Return whether "auto" considers a bound, given the `finding` without one."""
@@ -253,6 +262,23 @@ class ProprietyRule(ABC):
     @property
     def flat_coefficient_count(self) -> int:
         return 0 if self.beta_is_proper else self.observations.p
+
+    def compute_prior_exponent(self, columns: ColumnSet = ()) -> float:
+        """Return the power of σ in the prior mass, from σ and from each τ outside `columns`."""
+        priors = enumerate(self.tau_priors)
+        return self.log_sigma_exponent + sum(p.exponent for k, p in priors if (k, 0) not in columns)
+
+    @cached_property
+    def exact_fit_bounds(self) -> ExactFitBounds:
+        """The exact fits by X alone, as the σ of every observation goes to 0."""
+        exponent = self.compute_prior_exponent()
+        return ExactFitBounds(
+            self.observations,
+            self.sorted_indices,
+            self.rank_decomposition,
+            self.observations.n if exponent == math.inf else exponent,  # No excess is larger.
+            self.candidate_fits,
+        )
 
     @cached_property
     def scale_factors(self) -> list[IndexArray]:

@@ -230,4 +230,6 @@ def test_point_mass_is_refused_with_a_miscoded_response_beyond_it(formula):
 
 def test_most_frequent_rating_is_no_point_mass():
     y = np.repeat([1.0, 2, 3, 4, 5], [2, 5, 8, 10, 15])
-    assert "so many equal responses" not in jt.check_propriety("y ~ 1", {"y": y}).reason
+    data = {"y": y, "x": np.sin(np.arange(40.0))}
+    for formula in ("y ~ 1", "y ~ x"):
+        assert "so many equal responses" not in jt.check_propriety(formula, data).reason

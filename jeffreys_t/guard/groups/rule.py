@@ -9,7 +9,7 @@ from itertools import combinations
 import numpy as np
 
 from jeffreys_t.guard import messages
-from jeffreys_t.guard.exact_fit.bounds import THRESHOLD_TOLERANCE, ExactFitBounds
+from jeffreys_t.guard.exact_fit.bounds import THRESHOLD_TOLERANCE
 from jeffreys_t.guard.exact_fit.projection import Projection
 from jeffreys_t.guard.exact_fit.sparse_clusters import is_rounded_perfect_fit
 from jeffreys_t.guard.exact_fit.sparse_design import ColumnSet, SparseDesign
@@ -114,8 +114,8 @@ class GroupRule(ProprietyRule):
 
     def _generate_perfect_fits(self) -> Iterator[tuple[ColumnSet, ExactFit, BoolArray | None]]:
         """Yield fits that violate no row of their mask, although the priors may outweigh them."""
-        if hyperplane := self._fixed_bounds.perfect_fit:
-            rank, count = self._fixed_bounds.rank, hyperplane.exact_fit_count
+        if hyperplane := self.exact_fit_bounds.perfect_fit:
+            rank, count = self.exact_fit_bounds.rank, hyperplane.exact_fit_count
             yield (), ExactFit(rank, count - rank, 0, hyperplane.exact_fit_indices), None
         if self._full_search.perfect_fit:
             for columns in sorted(self._default_column_sets, key=len)[1:]:
@@ -139,7 +139,7 @@ class GroupRule(ProprietyRule):
     @cached_property
     def _largest_fits(self) -> dict[ColumnSet, ExactFit]:
         """The largest exact fit found for each set of columns that was searched."""
-        fits: dict[ColumnSet, ExactFit] = {(): ExactFit.from_bounds(self._fixed_bounds)}
+        fits: dict[ColumnSet, ExactFit] = {(): ExactFit.from_bounds(self.exact_fit_bounds)}
 
         def score_columns(columns: ColumnSet) -> float:
             if columns not in fits:
@@ -151,7 +151,7 @@ class GroupRule(ProprietyRule):
         return fits
 
     def _find_largest_fit(self, search: ExactFitSearch) -> ExactFit:
-        fixed_indices = self._fixed_bounds.worst_hyperplane.exact_fit_indices
+        fixed_indices = self.exact_fit_bounds.worst_hyperplane.exact_fit_indices
         return search.find_largest(fixed_indices, self.candidate_fits, self._full_search.projection)
 
     def _build_singularity(
@@ -172,13 +172,8 @@ class GroupRule(ProprietyRule):
 
     def _compute_net_excess(self, columns: ColumnSet, fit: ExactFit) -> float:
         """Return the power of 1/σ in the density of log σ at ν = 0, without alignments."""
-        excess = fit.excess - self._compute_prior_exponent(columns)
+        excess = fit.excess - self.compute_prior_exponent(columns)
         return excess if abs(excess) > THRESHOLD_TOLERANCE else 0.0
-
-    def _compute_prior_exponent(self, columns: ColumnSet) -> float:
-        """Return the power of σ in the prior mass, from σ and from each τ outside `columns`."""
-        priors = enumerate(self.tau_priors)
-        return self.log_sigma_exponent + sum(p.exponent for k, p in priors if (k, 0) not in columns)
 
     def _count_alignments(self, columns: ColumnSet) -> int:
         """Count the angles of order σ that align the terms' covariances with `columns`."""
@@ -204,18 +199,18 @@ class GroupRule(ProprietyRule):
 
     def _certify_columns(self, columns: ColumnSet, fit: ExactFit, nu: float) -> bool:
         """Try to prove that ν* is below `nu` for `columns`, whose largest fit found is `fit`."""
-        exponent = self._compute_prior_exponent(columns)
+        exponent = self.compute_prior_exponent(columns)
         if exponent == math.inf or not fit.violation_count:
             return self._compute_net_excess(columns, fit) < 0
         if not columns:
-            return self._fixed_bounds.certify_threshold(nu)
+            return self.exact_fit_bounds.certify_threshold(nu)
         return self._get_search(columns).certify_threshold(nu, fit.rank + exponent)
 
     def check_small_nu(self) -> Message | None:
         has_proper_priors = self.tau_priors and all(prior.is_proper for prior in self.tau_priors)
         if has_proper_priors and self.log_sigma_exponent == math.inf:
             return None
-        return messages.UNDECIDED_AT_SMALL_NU
+        return super().check_small_nu()
 
     def check_certificate_scope(self) -> Message | None:
         if self.observations.scale_design is not None:
@@ -249,17 +244,6 @@ class GroupRule(ProprietyRule):
     def _default_column_sets(self) -> list[ColumnSet]:
         """The sets of columns that are searched whatever their exact fits."""
         return select_column_sets(self._all_columns, self.observations.n, lambda _: 0.0)
-
-    @cached_property
-    def _fixed_bounds(self) -> ExactFitBounds:
-        return ExactFitBounds(
-            self.observations,
-            self.sorted_indices,
-            self.rank_decomposition,
-            # No excess is larger than n, and the exponent must be finite.
-            min(self._compute_prior_exponent(()), self.observations.n),
-            self.candidate_fits,
-        )
 
     @cached_property
     def _design(self) -> SparseDesign:
