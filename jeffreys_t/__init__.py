@@ -11,8 +11,7 @@ from jeffreys_t.plots import plot_coefficients
 from jeffreys_t.results.fit import Fit
 from jeffreys_t.results.table import build_table
 from jeffreys_t.simulation import coverage_study
-from jeffreys_t.stats.bayes_factor import log_bayes_factor
-from jeffreys_t.stats.comparison import compare
+from jeffreys_t.stats.comparison import compare, log_bayes_factor
 from jeffreys_t.utils.warnings import ConvergenceWarning
 
 if TYPE_CHECKING:

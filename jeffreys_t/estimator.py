@@ -13,7 +13,6 @@ from jeffreys_t.design.limits import check_size
 from jeffreys_t.numerics.floats import widen_floats
 from jeffreys_t.numerics.least_squares import compute_r_factor
 from jeffreys_t.numerics.multivariate_t import fit_multivariate_t
-from jeffreys_t.posterior_distribution.conjugate import ConjugateDistribution
 from jeffreys_t.priors import Prior
 from jeffreys_t.regression_spec import NuMin
 from jeffreys_t.results.fit import Fit
@@ -217,6 +216,6 @@ def _estimate_coefficients(fit: Fit) -> FloatArray:
 
     The medians of the coefficients are not: with uncentered features they can miss the data.
     """
-    if isinstance(fit.distribution, ConjugateDistribution):
-        return fit.distribution.closed_form.coefficients
+    if posterior := fit.distribution.closed_form:
+        return posterior.coefficients
     return fit_multivariate_t(fit.draws.pooled["beta"], _CENTER_DF)[0]

@@ -9,7 +9,7 @@ import jeffreys_t as jt
 from jeffreys_t.guard import Remedy
 from jeffreys_t.results.sensitivity import Sensitivity
 from jeffreys_t.results.table import RegressionTable
-from jeffreys_t.stats.bayes_factor import LogBayesFactor
+from jeffreys_t.stats.comparison import LogBayesFactor
 
 PUBLIC_OBJECTS = {name: getattr(jt, name) for name in [*jt.__all__, "StudentTRegressor"]} | {
     result_type.__name__: result_type

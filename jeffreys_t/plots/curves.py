@@ -13,7 +13,6 @@ from jeffreys_t.group_terms import GroupTerm
 from jeffreys_t.numerics.indicators import combine_codes
 from jeffreys_t.observations import Observations
 from jeffreys_t.plots.predictor_axis import PredictorAxis, convert_coordinates
-from jeffreys_t.plots.residuals import estimate_log_scale_ratios
 from jeffreys_t.stats.grid_columns import GridColumns
 from jeffreys_t.stats.marginal_effects import estimate_marginal_means
 from jeffreys_t.stats.nesting import find_first_rows
@@ -179,9 +178,10 @@ class Curves:
         if observations.groups:
             rows = self._omit_other_groups(observations)
             location = fit.distribution.compute_location_quantiles(rows, np.array([0.5]))[0]
-        curve_ratios = self._arrange_cells(estimate_log_scale_ratios(fit, self.rows))
+        model = fit.distribution.location_scale
+        curve_ratios = self._arrange_cells(model.estimate_log_scale_ratio(self.rows))
         log_ratios = self._interpolate_curves(curve_ratios)
-        log_ratios -= estimate_log_scale_ratios(fit, observations)
+        log_ratios -= model.estimate_log_scale_ratio(observations)
         ratios = np.exp(np.nan_to_num(log_ratios))  # The σ of a curve may not be estimable.
         residuals = (observations.adjusted_response - fit.median_location) * ratios
         return self._interpolate_curves(medians) + (fit.median_location - location) + residuals

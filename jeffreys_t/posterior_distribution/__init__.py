@@ -1,9 +1,8 @@
 """The posterior of a fit as the statistics query it: in closed form, or from draws."""
 
 from jeffreys_t.draws import Draws
-from jeffreys_t.posterior_distribution.base import PosteriorDistribution
 from jeffreys_t.posterior_distribution.conjugate import ConjugateDistribution
-from jeffreys_t.posterior_distribution.sampled import SampledDistribution
+from jeffreys_t.posterior_distribution.sampled import PosteriorDistribution
 from jeffreys_t.regression import Regression
 
 __all__ = ["PosteriorDistribution", "build_distribution"]
@@ -13,4 +12,4 @@ def build_distribution(regression: Regression, draws: Draws) -> PosteriorDistrib
     """Return the posterior in closed form if it has one, and otherwise that of `draws`."""
     if regression.spec.is_conjugate:
         return ConjugateDistribution(regression, draws)
-    return SampledDistribution(regression, draws)
+    return PosteriorDistribution(regression, draws)

@@ -1,68 +1,76 @@
 """The posterior of the normal model, which needs no draws for linear expressions."""
 
 import math
-from collections.abc import Sequence
+import operator
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from scipy import special
 
 from jeffreys_t.conjugate import NormalPosterior
 from jeffreys_t.numerics import student_t
-from jeffreys_t.posterior_distribution.base import PosteriorDistribution
 from jeffreys_t.posterior_distribution.chunks import map_row_chunks
 from jeffreys_t.posterior_distribution.expression import (
-    Comparison,
+    RELATIONS,
     Expression,
     LinearForm,
+    Operation,
     Parameter,
-)
-from jeffreys_t.posterior_distribution.leave_one_out import (
-    REFIT_TOLERANCE,
-    PointwiseLoo,
-    compute_hat_values,
+    evaluate_tree,
+    iter_nodes,
 )
 from jeffreys_t.posterior_distribution.location_scale import Rows, compute_sqrt_weights
+from jeffreys_t.posterior_distribution.sampled import PosteriorDistribution
 from jeffreys_t.utils.typing import FloatArray
 
-_SIGMA = Parameter("sigma")
-_PROPORTIONALITY_TOLERANCE = 1e-14
+_SIGMA = LinearForm({Parameter("sigma"): 1.0})
+_EVENT_FUNCTIONS = (*RELATIONS, operator.and_, operator.or_)
+# The posterior quantiles of its argument at which a function is checked for monotonicity.
+_PROBE_PROBABILITIES = special.ndtr(np.linspace(-6, 6, 2001))
 
 
 class ConjugateDistribution(PosteriorDistribution):
-    """Exact for a linear combination of the coefficients, for σ, and for predictions."""
+    """Exact for predictions, and for expressions in σ alone or in one contrast."""
 
     @cached_property
     def closed_form(self) -> NormalPosterior:
         return NormalPosterior.from_spec(self.regression.spec)
 
+    @np.errstate(all="ignore")  # The caller refuses quantiles that are not finite.
     def compute_quantiles(self, expression: Expression, probabilities: FloatArray) -> FloatArray:
-        if expression == LinearForm({_SIGMA: 1.0}):
-            return self.closed_form.compute_sigma_quantiles(probabilities)
-        if isinstance(expression, LinearForm) and _SIGMA not in expression.weights:
-            combination = self._collect_coefficient_weights(expression)
-            location = combination[None] @ self.closed_form.coefficients
-            scale = self.closed_form.compute_marginal_scale(combination[None])
-            quantiles = self._compute_t_quantiles(location, scale, probabilities)
-            return quantiles[:, 0] + expression.constant
+        """Transform the quantiles of the argument of `expression`, if it is monotonic."""
+        if argument := _find_argument(expression):
+            probes = np.array([-np.inf, np.inf])
+            if isinstance(expression, Operation):
+                probes = self._compute_argument_quantiles(argument, _PROBE_PROBABILITIES)
+            values = _substitute_argument(expression, probes)
+            is_increasing = (values[1:] >= values[:-1]).all()
+            if is_increasing or (values[1:] <= values[:-1]).all():
+                tails = probabilities if is_increasing else 1 - probabilities
+                quantiles = self._compute_argument_quantiles(argument, tails)
+                return _substitute_argument(expression, quantiles)
         return super().compute_quantiles(expression, probabilities)
 
     def compute_hdi(self, expression: Expression, ci_prob: float) -> FloatArray:
-        if expression == LinearForm({_SIGMA: 1.0}):
+        if expression == _SIGMA:
             return self.closed_form.compute_sigma_hdi(ci_prob)
-        if isinstance(expression, LinearForm) and _SIGMA not in expression.weights:
+        if isinstance(expression, LinearForm) and _SIGMA.parameters.isdisjoint(expression.weights):
             return self.compute_quantiles(expression, 0.5 + np.array([-0.5, 0.5]) * ci_prob)
         return super().compute_hdi(expression, ci_prob)
 
-    def compute_probability(self, comparisons: Sequence[Comparison]) -> float:
-        if interval := _reduce_to_interval(comparisons):
-            direction, lower, upper = interval
-            if _SIGMA not in direction.weights:
-                combination = self._collect_coefficient_weights(direction)
-                return self.closed_form.compute_interval_probability(combination, lower, upper)
-            if len(direction.weights) == 1:
-                return self.closed_form.compute_sigma_probability(lower, upper)
-        return super().compute_probability(comparisons)
+    def compute_probability(self, event: Expression) -> float:
+        """Add the probabilities of the intervals of the argument in which `event` occurs."""
+        functions = {x.function for x in iter_nodes(event) if isinstance(x, Operation)}
+        if not functions.issubset(_EVENT_FUNCTIONS) or not (argument := _find_argument(event)):
+            return super().compute_probability(event)
+        roots = {-form.constant / _get_slope(form) for form in _list_forms(event)}
+        total = sum(
+            self._compute_argument_probability(argument, lower, upper)
+            for lower, upper in pairwise([-math.inf, *sorted(roots), math.inf])
+            if _occurs_above(event, lower)
+        )
+        return min(float(total), 1.0)
 
     def summarize_combinations(
         self, combinations: FloatArray, shifts: FloatArray, probabilities: FloatArray
@@ -81,45 +89,19 @@ class ConjugateDistribution(PosteriorDistribution):
         return self._compute_t_quantiles(*self._compute_marginals(rows, True), probabilities)
 
     def compute_predictive_cdf(self, rows: Rows, values: FloatArray) -> FloatArray:
-        residuals, scale = self._compute_predictive_residuals(rows, values)
-        return special.stdtr(self.closed_form.df, residuals / scale)
+        location, scale = self._compute_marginals(rows, True)
+        return special.stdtr(self.closed_form.df, (values - location) / scale)
 
     def compute_predictive_log_density(self, rows: Rows, values: FloatArray) -> FloatArray:
-        residuals, scale = self._compute_predictive_residuals(rows, values)
+        location, scale = self._compute_marginals(rows, True)
         with np.errstate(over="ignore"):
-            return student_t.compute_log_density(residuals / scale, self.closed_form.df) - np.log(
-                scale
-            )
-
-    def estimate_loo(self, refit: bool) -> PointwiseLoo:
-        """Downdate the fit by each observation, unless that would cause cancellation."""
-        observations, posterior = self.regression.observations, self.closed_form
-        leverage = compute_hat_values(observations.X, observations.sqrt_weights)
-        inverse_scale = observations.sqrt_weights / math.sqrt(posterior.ssr)
-        location = observations.X @ posterior.coefficients
-        residuals = (observations.adjusted_response - location) * inverse_scale
-        lpd = _compute_log_t_density(residuals, (1 + leverage) / posterior.df, posterior.df)
-        elpd_loo = np.full(observations.n, np.nan)
-        if (df := posterior.df - 1) > 0:
-            complement = np.where(leverage < 1 - REFIT_TOLERANCE, 1 - leverage, np.nan)
-            ssr_ratio = 1 - residuals * residuals / complement
-            ssr_ratio = np.where(ssr_ratio > REFIT_TOLERANCE, ssr_ratio, np.nan)
-            squared_scale = ssr_ratio / complement / df
-            elpd_loo = _compute_log_t_density(residuals / complement, squared_scale, df)
-        log_jacobian, k = np.log(inverse_scale), np.zeros(len(lpd))
-        return PointwiseLoo(elpd_loo + log_jacobian, lpd + log_jacobian, k, k, np.isnan(elpd_loo))
+            z = (values - location) / scale
+            return student_t.compute_log_density(z, self.closed_form.df) - np.log(scale)
 
     def estimate_log_marginal_likelihood(
         self, nu_min: float, rng: np.random.Generator
     ) -> tuple[float, float]:
         return self.closed_form.log_marginal_likelihood, 0.0
-
-    def _compute_predictive_residuals(
-        self, rows: Rows, values: FloatArray
-    ) -> tuple[FloatArray, FloatArray]:
-        """Return `values` minus the location of the predictive t, and its scale."""
-        location, scale = self._compute_marginals(rows, True)
-        return values - location, scale
 
     def _compute_marginals(self, rows: Rows, with_error: bool) -> tuple[FloatArray, FloatArray]:
         """Return the location and the scale of the t of Xβ at `rows`, or of a new response."""
@@ -139,38 +121,66 @@ class ConjugateDistribution(PosteriorDistribution):
     ) -> FloatArray:
         return location + special.stdtrit(self.closed_form.df, probabilities)[:, None] * scale
 
-    def _collect_coefficient_weights(self, form: LinearForm) -> FloatArray:
-        return form.collect_weights("beta", self.regression.observations.p)
+    def _compute_argument_quantiles(
+        self, argument: LinearForm, probabilities: FloatArray
+    ) -> FloatArray:
+        if argument == _SIGMA:
+            return self.closed_form.compute_sigma_quantiles(probabilities)
+        combination = argument.collect_weights("beta", self.regression.observations.p)
+        return self.summarize_combinations(combination[None], np.zeros((1, 1)), probabilities)[
+            :-1, 0
+        ]
+
+    def _compute_argument_probability(
+        self, argument: LinearForm, lower: float, upper: float
+    ) -> float:
+        if argument == _SIGMA:
+            return self.closed_form.compute_sigma_probability(lower, upper)
+        combination = argument.collect_weights("beta", self.regression.observations.p)
+        return self.closed_form.compute_interval_probability(combination, lower, upper)
 
 
-def _reduce_to_interval(
-    comparisons: Sequence[Comparison],
-) -> tuple[LinearForm, float, float] | None:
-    """Return the one linear form that `comparisons` bound, and its limits; otherwise None."""
-    first = comparisons[0].expression
-    if not isinstance(first, LinearForm):
-        return None
-    pivot = max(first.weights, key=lambda parameter: abs(first.weights[parameter]))
-    direction = {key: weight / first.weights[pivot] for key, weight in first.weights.items()}
-    lower, upper = -math.inf, math.inf
-    for comparison in comparisons:
-        form = comparison.expression
-        if not isinstance(form, LinearForm) or form.weights.keys() != direction.keys():
-            return None
-        factor = form.weights[pivot]
-        if not all(
-            math.isclose(form.weights[key], factor * weight, rel_tol=_PROPORTIONALITY_TOLERANCE)
-            for key, weight in direction.items()
-        ):
-            return None
-        limit = -form.constant / factor
-        is_lower_limit = comparison.relation(factor, 0)
-        lower, upper = (max(lower, limit), upper) if is_lower_limit else (lower, min(upper, limit))
-    return LinearForm(direction), lower, upper
+def _find_argument(expression: Expression) -> LinearForm | None:
+    """Return the x for which each form in `expression` is slope·x + constant, with `_get_slope`.
+
+    Return None unless x exists, and is either σ or a contrast of the coefficients.
+    """
+    first, *others = _list_forms(expression)
+    slope = _get_slope(first)
+    argument = LinearForm({parameter: x / slope for parameter, x in first.weights.items()})
+    has_closed_form = argument == _SIGMA or _SIGMA.parameters.isdisjoint(argument.weights)
+    return argument if has_closed_form and all(map(first.is_proportional, others)) else None
 
 
-def _compute_log_t_density(
-    residuals: FloatArray, squared_scale: FloatArray, df: float
-) -> FloatArray:
-    z = residuals / np.sqrt(squared_scale)
-    return student_t.compute_log_density(z, df) - 0.5 * np.log(squared_scale)
+def _list_forms(expression: Expression) -> list[LinearForm]:
+    """Return the linear forms in `expression` that are not constants."""
+    return [x for x in iter_nodes(expression) if isinstance(x, LinearForm) and x.weights]
+
+
+def _get_slope(form: LinearForm) -> float:
+    """Return the largest absolute weight, with the sign of the weight of the first parameter."""
+    first = min(form.weights, key=operator.attrgetter("name", "indices"))
+    return math.copysign(max(map(abs, form.weights.values())), form.weights[first])
+
+
+def _substitute_argument(expression: Expression, values: FloatArray) -> FloatArray:
+    """Evaluate `expression` at each of the `values` of its argument."""
+
+    def evaluate_form(form: LinearForm) -> FloatArray:
+        return form.constant + (
+            _get_slope(form) * values if form.weights else np.zeros(len(values))
+        )
+
+    return evaluate_tree(expression, evaluate_form)
+
+
+def _occurs_above(event: Expression, limit: float) -> bool:
+    """Return whether `event` occurs where its argument is just above `limit`."""
+
+    def compute_sign(form: LinearForm) -> float:
+        if not form.weights:
+            return form.constant
+        slope = _get_slope(form)
+        return slope if -form.constant / slope <= limit else -slope
+
+    return bool(evaluate_tree(event, compute_sign))

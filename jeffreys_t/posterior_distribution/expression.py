@@ -1,10 +1,12 @@
 """Arithmetic of scalar parameters, as trees that are evaluated on draws.
 
-Linear subtrees are folded into a `LinearForm`, which a conjugate posterior can treat exactly.
+Linear subtrees are folded into a `LinearForm`, which a conjugate posterior can treat exactly. An
+event is a Boolean expression: comparisons with 0, joined by `operator.and_` and `operator.or_`.
 """
 
+import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,9 @@ from jeffreys_t.families import Family
 from jeffreys_t.utils.typing import FloatArray
 
 type Expression = LinearForm | Operation
+
+RELATIONS = (operator.gt, operator.ge, operator.lt, operator.le, operator.eq)
+_PROPORTIONALITY_TOLERANCE = 1e-14
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,13 @@ class LinearForm:
     def parameters(self) -> set[Parameter]:
         return set(self.weights)
 
+    def is_proportional(self, other: LinearForm) -> bool:
+        """Return whether the weights are a multiple of those of `other`."""
+        if self.weights.keys() != other.weights.keys():
+            return False
+        first, *ratios = (weight / other.weights[key] for key, weight in self.weights.items())
+        return all(math.isclose(x, first, rel_tol=_PROPORTIONALITY_TOLERANCE) for x in ratios)
+
     def evaluate_draws(self, draws: Draws) -> FloatArray:
         """Return the value under each draw."""
         summands = (weight * key.get_draws(draws) for key, weight in self.weights.items())
@@ -85,15 +97,26 @@ class Operation:
     def evaluate_draws(self, draws: Draws) -> FloatArray:
         """Return the value under each draw."""
         with np.errstate(over="ignore", divide="ignore"):  # An infinite value still has a sign.
-            return self.function(*[operand.evaluate_draws(draws) for operand in self.operands])
+            return evaluate_tree(self, lambda form: form.evaluate_draws(draws))
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """The event `relation(expression, 0)`."""
+def compare_with_zero(relation: Callable[..., Any], expression: Expression) -> Operation:
+    """Return the event `relation(expression, 0)`, for one of `RELATIONS`."""
+    return Operation(relation, (expression, LinearForm({})))
 
-    expression: Expression
-    relation: Callable[[Any, Any], Any]
+
+def iter_nodes(expression: Expression) -> Iterator[Expression]:
+    """Yield `expression` and all of its subexpressions."""
+    yield expression
+    for operand in expression.operands if isinstance(expression, Operation) else ():
+        yield from iter_nodes(operand)
+
+
+def evaluate_tree(expression: Expression, evaluate_form: Callable[[LinearForm], Any]) -> Any:
+    """Return the value of `expression`, where `evaluate_form` gives that of each linear form."""
+    if isinstance(expression, LinearForm):
+        return evaluate_form(expression)
+    return expression.function(*[evaluate_tree(x, evaluate_form) for x in expression.operands])
 
 
 def apply_function(function: Callable[..., Any], *operands: Expression) -> Expression:

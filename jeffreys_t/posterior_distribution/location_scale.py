@@ -48,6 +48,16 @@ class LocationScale:
     spec: RegressionSpec
     draws: Draws
 
+    def select_draws(self, indices: Selection) -> LocationScale:
+        """Return the model under the pooled draws `indices`, as one chain."""
+        values = {name: draws[None, indices] for name, draws in self.draws.pooled.items()}
+        return LocationScale(self.spec, Draws(values))
+
+    def thin_draws(self, draw_count: int) -> LocationScale:
+        """Return the model under evenly spaced draws of each chain, `draw_count` or more."""
+        step = max(1, self.draws.size // draw_count)
+        return LocationScale(self.spec, self.draws.select_draws(slice(None, None, step)))
+
     def compute_location(self, rows: Rows, indices: Selection = ALL) -> FloatArray:
         """Return the linear predictor at `indices` of `rows`, without the offset and new levels."""
         location = self.combine_coefficients(rows.X[indices])
@@ -82,16 +92,22 @@ class LocationScale:
             return self.draws.pooled["sigma"]
         return np.exp(self.draws.pooled["log_sigma"] @ self._mean_scale_row)
 
-    def compute_log_scale_ratio(
-        self, rows: Rows, indices: Selection = ALL, draw_slice: slice = ALL
-    ) -> FloatArray:
+    def compute_log_scale_ratio(self, rows: Rows, indices: Selection = ALL) -> FloatArray:
         """Return the log of each row's σ over `sigma`, which is 0 without a scale model."""
         if self.spec.observations.scale_design is None:
             return np.zeros((1, 1))
         assert rows.scale_design is not None
-        coefficients = self.draws.pooled["log_sigma"][draw_slice]
-        log_ratio = (rows.scale_design[indices] - self._mean_scale_row) @ coefficients.T
+        centered = rows.scale_design[indices] - self._mean_scale_row
+        log_ratio = centered @ self.draws.pooled["log_sigma"].T
         return log_ratio.clip(-_MAX_LOG_SCALE_RATIO, _MAX_LOG_SCALE_RATIO, out=log_ratio)
+
+    def estimate_log_scale_ratio(self, rows: Rows) -> FloatArray:
+        """Return the posterior mean of `compute_log_scale_ratio`, with one value for each row."""
+        if rows.scale_design is None:
+            return np.zeros(len(rows.X))
+        coefficients = self.draws.pooled["log_sigma"].mean(axis=0)
+        log_ratio = (rows.scale_design - self._mean_scale_row) @ coefficients
+        return log_ratio.clip(-_MAX_LOG_SCALE_RATIO, _MAX_LOG_SCALE_RATIO)
 
     def compute_inverse_scale(self, rows: Rows, indices: Selection = ALL) -> FloatArray:
         """Return √weight / σ."""
@@ -107,12 +123,18 @@ class LocationScale:
             return log_scale
         return log_scale - np.log(rows.weights[indices, None]) / 2
 
-    def has_new_levels(self, rows: Rows) -> bool:
-        pairs = self._iter_terms(rows)
-        return any(term.level_indices.max() >= len(draws.effects) for term, draws in pairs)
+    def draw_errors(self, rows: Rows, rng: np.random.Generator) -> FloatArray:
+        """Simulate the deviation of a new response from its location. It may be infinite."""
+        errors = self.spec.family.draw_errors(self.sigma, self.shape, len(rows.X), rng)
+        ratios = np.exp(self.compute_log_scale_ratio(rows))
+        with np.errstate(over="ignore"):
+            return (errors / compute_sqrt_weights(rows)).T * ratios
 
-    def compute_new_level_sd(self, rows: Rows, indices: Selection = ALL) -> FloatArray:
-        """Return the standard deviation of the sum of each row's effects of new levels."""
+    def compute_new_level_sd(self, rows: Rows, indices: Selection = ALL) -> FloatArray | None:
+        """Return the SD of the sum of each row's effects of new levels, or None if it has none."""
+        pairs = self._iter_terms(rows)
+        if all(term.level_indices[indices].max() < len(draws.effects) for term, draws in pairs):
+            return None
         variance = np.zeros((len(rows.X[indices]), self.draws.size))
         for term, draws in self._iter_terms(rows):
             is_new = term.level_indices[indices] >= len(draws.effects)
@@ -172,3 +194,8 @@ class LocationScale:
 def compute_sqrt_weights(rows: Rows) -> FloatArray:
     """Return the square root of each row's precision weight, which is 1 by default."""
     return np.ones(len(rows.X)) if rows.weights is None else np.sqrt(rows.weights)
+
+
+def get_offset(rows: Rows) -> FloatArray | float:
+    """Return each row's offset, which is 0 by default."""
+    return 0.0 if rows.offset is None else rows.offset

@@ -57,6 +57,18 @@ class StandardizedResiduals:
         values[~self.observations.is_point] = find_shortest_residual(*self._standardize_intervals())
         return values
 
+    def impute_intervals(self, rng: np.random.Generator) -> FloatArray:
+        """Return `z`, with each interval's value drawn from the truncated distribution."""
+        z, below, above = self._standardize_intervals()
+        limits = z + below, z + above
+        cdf_limits = np.sort([self.family.compute_cdf(x, self.shape) for x in limits], axis=0)
+        imputed = self.family.compute_quantile(rng.uniform(*cdf_limits), self.shape)
+        # Where the CDF rounds to 0 or 1, the limit that is nearest to the mode is used.
+        imputed[~np.isfinite(imputed)] = 0
+        values = self.z.copy()
+        values[~self.observations.is_point] = np.clip(imputed, *limits)
+        return values
+
     def _standardize_intervals(self) -> tuple[FloatArray, FloatArray, FloatArray]:
         """Return `z` of the rounded and censored rows, and their limits relative to it."""
         mask = ~self.observations.is_point

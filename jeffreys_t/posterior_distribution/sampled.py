@@ -1,121 +1,198 @@
-"""A posterior that is known through its draws."""
+"""A posterior that is known through its draws.
+
+Its predictive distribution is an equal mixture with a component for each draw. The normal effect of
+a new level is added to the variance of normal errors. With other errors each draw gets one fixed
+quantile of that effect, so that no result is simulated.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import special
 
-from jeffreys_t.posterior_distribution.base import PosteriorDistribution
-from jeffreys_t.posterior_distribution.leave_one_out import (
-    PointwiseLoo,
-    check_propriety_margin,
-    compute_hat_values,
-    find_essential_rows,
-    find_essential_scale_rows,
+from jeffreys_t.conjugate import NormalPosterior
+from jeffreys_t.draws import Draws
+from jeffreys_t.numerics.row_statistics import compute_log_mean_exp, compute_row_quantiles
+from jeffreys_t.numerics.simd_math import compute_exp
+from jeffreys_t.numerics.student_t import LOG_SQRT_TWO_PI
+from jeffreys_t.posterior_distribution.chunks import map_row_chunks
+from jeffreys_t.posterior_distribution.expression import Expression
+from jeffreys_t.posterior_distribution.location_scale import (
+    LocationScale,
+    Rows,
+    compute_sqrt_weights,
 )
-from jeffreys_t.posterior_distribution.level_integration import LevelIntegrator
-from jeffreys_t.posterior_distribution.location_scale import LocationScale, Rows
-from jeffreys_t.posterior_distribution.predictive import PredictiveMixture
-from jeffreys_t.posterior_distribution.psis import (
-    choose_tail_length,
-    compute_k_threshold,
-    compute_smoothed_loo,
-    estimate_psis_loo,
-)
-from jeffreys_t.sampling.settings import SamplerSettings
-from jeffreys_t.utils.threads import map_in_threads
+from jeffreys_t.regression import Regression
 from jeffreys_t.utils.typing import FloatArray
 
-MAX_GROUP_REFITS = 8
-# Above this Pareto k the weights have no variance, and a row's group effects are integrated out.
-_MAX_PLAIN_K, _INTEGRATED_DRAW_COUNT = 0.5, 1000
+_QUANTILES_PER_CHUNK = 10
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+# The smallest ratio of the SD of a new level's effect to the error scale; 0 has no density.
+_MIN_SD_RATIO = 1e-100
 
 
-class SampledDistribution(PosteriorDistribution):
-    """The empirical distribution of the draws, whose predictive distribution is a mixture."""
+@dataclass(frozen=True, eq=False)
+class PosteriorDistribution:
+    """A posterior and its predictive distribution, estimated from `draws`.
+
+    `ConjugateDistribution` overrides what it has in closed form. Values for rows exclude the
+    offset, and their quantiles have the shape (probabilities, rows).
+    """
+
+    regression: Regression
+    draws: Draws
+
+    @cached_property
+    def closed_form(self) -> NormalPosterior | None:
+        """The conjugate posterior, if the model has one."""
+        return None
+
+    @cached_property
+    def location_scale(self) -> LocationScale:
+        return LocationScale(self.regression.spec, self.draws)
+
+    def compute_quantiles(self, expression: Expression, probabilities: FloatArray) -> FloatArray:
+        """Return the posterior quantiles of `expression`."""
+        return np.quantile(expression.evaluate_draws(self.draws), probabilities)
+
+    def compute_hdi(self, expression: Expression, ci_prob: float) -> FloatArray:
+        """Return the limits of the shortest interval of `expression` with probability `ci_prob`."""
+        values = np.sort(expression.evaluate_draws(self.draws))
+        span = min(int(ci_prob * len(values)), len(values) - 1)
+        start = np.argmin(values[span:] - values[: len(values) - span])
+        return values[[start, start + span]]
+
+    def compute_probability(self, event: Expression) -> float:
+        """Return the posterior probability of `event`."""
+        return float(event.evaluate_draws(self.draws).mean())
+
+    def summarize_combinations(
+        self, combinations: FloatArray, shifts: FloatArray, probabilities: FloatArray
+    ) -> FloatArray:
+        """Return the quantiles of cᵀβ + shift for each row c, and then P(cᵀβ + shift > 0).
+
+        `shifts` has a row for each of `combinations`, and either one column or one for each draw.
+        """
+        values = self.location_scale.combine_coefficients(combinations)
+        values += shifts
+        p_positive = (values > 0).mean(axis=1)
+        return np.vstack([compute_row_quantiles(values, probabilities), p_positive])
 
     def compute_location_quantiles(self, rows: Rows, probabilities: FloatArray) -> FloatArray:
-        return PredictiveMixture(self.location_scale, rows).compute_median_quantiles(probabilities)
+        """Return the posterior quantiles of the median response at `rows`."""
+
+        def compute_chunk(chunk: slice) -> FloatArray:
+            median = self.location_scale.compute_location(rows, chunk)
+            if (sd := self.location_scale.compute_new_level_sd(rows, chunk)) is not None:
+                median += sd * self._normal_scores
+            return compute_row_quantiles(median, probabilities)
+
+        return map_row_chunks(compute_chunk, len(rows.X), self.draws.size, "Predicting")
 
     def compute_predictive_quantiles(self, rows: Rows, probabilities: FloatArray) -> FloatArray:
-        return PredictiveMixture(self.location_scale, rows).compute_quantiles(probabilities)
+        """Return the quantiles of a new response at `rows`."""
+        model = self.location_scale
+        mixture = model.spec.family.build_mixture(model.sigma, model.shape, probabilities)
+
+        def compute_chunk(chunk: slice) -> FloatArray:
+            return mixture.compute_quantiles(*self._compute_components(rows, chunk))
+
+        # Ctrl-C waits for a chunk, whose time is proportional to the number of quantiles.
+        row_cost = self.draws.size * math.ceil(len(probabilities) / _QUANTILES_PER_CHUNK)
+        quantiles = map_row_chunks(compute_chunk, len(rows.X), row_cost, "Predicting")
+        return quantiles / compute_sqrt_weights(rows)
 
     def compute_predictive_cdf(self, rows: Rows, values: FloatArray) -> FloatArray:
-        return PredictiveMixture(self.location_scale, rows).compute_cdf(values)
+        """Return the CDF of a new response at each of `rows`, at that row's entry of `values`."""
+        model, scaled_values = self.location_scale, values * compute_sqrt_weights(rows)
+        mixture = model.spec.family.build_mixture(model.sigma, model.shape, np.empty(0))
+
+        def compute_chunk(chunk: slice) -> FloatArray:
+            return mixture.compute_cdf(scaled_values[chunk], *self._compute_components(rows, chunk))
+
+        return map_row_chunks(compute_chunk, len(rows.X), self.draws.size, "Predicting")
 
     def compute_predictive_log_density(self, rows: Rows, values: FloatArray) -> FloatArray:
-        return PredictiveMixture(self.location_scale, rows).compute_log_density(values)
+        """Return the log density that corresponds to `compute_predictive_cdf`."""
+        model = self.location_scale
 
-    def estimate_loo(self, refit: bool) -> PointwiseLoo:
-        observations = self.regression.observations
-        leverage = compute_hat_values(observations.X, observations.sqrt_weights)
-        check_propriety_margin(self.regression, leverage)
-        elpd_loo, lpd, influence_k = estimate_psis_loo(self.location_scale)
-        pareto_k = influence_k.copy()
-        if observations.groups:
-            self._integrate_influential_rows(elpd_loo, pareto_k)
-        needs_refit = find_essential_rows(observations, leverage)
-        needs_refit |= find_essential_scale_rows(self.regression)
-        if refit:
-            is_unreliable = pareto_k > compute_k_threshold(self.draws.size)
-            if observations.groups:
-                is_unreliable[np.argsort(-pareto_k)[MAX_GROUP_REFITS:]] = False
-            needs_refit |= is_unreliable
-        return PointwiseLoo(elpd_loo, lpd, pareto_k, influence_k, needs_refit)
+        def compute_chunk(chunk: slice) -> FloatArray:
+            inverse_scale = model.compute_inverse_scale(rows, chunk)
+            z = (values[chunk, None] - model.compute_location(rows, chunk)) * inverse_scale
+            if (sd := model.compute_new_level_sd(rows, chunk)) is None:
+                log_density = model.spec.family.compute_log_density(z, model.shape)
+            else:
+                sd_ratio = np.maximum(sd * inverse_scale, _MIN_SD_RATIO)
+                log_density = self._convolve_log_density(z, sd_ratio)
+            return compute_log_mean_exp(log_density - model.compute_log_scale(rows, chunk))
 
-    def refit_without_row(self, row_index: int) -> float:
-        """Estimate `elpd_loo` of a row of a model with group effects, from a fit of the others."""
-        rng = np.random.default_rng(row_index)
-        draws = self.regression.posterior.drop_row(row_index).sample(SamplerSettings(), rng)
-        full, reduced = (
-            LevelIntegrator(LocationScale(self.regression.spec, x)).compute_log_likelihood(
-                row_index
-            )
-            for x in (self.draws, draws)
-        )
-        return _solve_bridge_equation(full, reduced)
-
-    def _integrate_influential_rows(self, elpd_loo: FloatArray, pareto_k: FloatArray) -> None:
-        """Replace the entries of rows that dominate their level's effects, in place."""
-        step = max(1, self.draws.size // _INTEGRATED_DRAW_COUNT)
-        draws = self.draws.select_draws(slice(None, None, step))
-        integrator = LevelIntegrator(LocationScale(self.regression.spec, draws))
-        is_singleton = (integrator.level_sizes == 1).any(axis=0)
-        if not (indices := np.flatnonzero(is_singleton | (pareto_k > _MAX_PLAIN_K))).size:
-            return
-        tail_length = choose_tail_length(draws)
-
-        def estimate_row(index: int) -> FloatArray:
-            return compute_smoothed_loo(integrator.compute_log_likelihood(index)[None], tail_length)
-
-        results = map_in_threads(estimate_row, indices.tolist(), "Integrating effects")
-        elpd_loo[indices], _, pareto_k[indices] = np.hstack(results)
+        return map_row_chunks(compute_chunk, len(rows.X), self.draws.size, "Predicting")
 
     def estimate_log_marginal_likelihood(
         self, nu_min: float, rng: np.random.Generator
     ) -> tuple[float, float]:
+        """Return the log marginal likelihood against dβ dlog σ, and its Monte Carlo error.
+
+        `nu_min` must be at least the fit's, so that the posterior stays proper.
+        """
         posterior = self.regression.posterior
         if nu_min != self.regression.nu_min:
             posterior = posterior.replace_nu_min(nu_min)
         return posterior.estimate_log_marginal_likelihood(rng)
 
+    def _compute_components(self, rows: Rows, chunk: slice) -> tuple[FloatArray, FloatArray]:
+        """Return each component's mode times √weight, and `LocationScale.sigma` over its scale."""
+        model, family = self.location_scale, self.regression.spec.family
+        location = model.compute_location(rows, chunk)
+        inverse_ratio = compute_exp(-model.compute_log_scale_ratio(rows, chunk))
+        if not family.is_symmetric:
+            location += model.shape["mode"] / model.compute_inverse_scale(rows, chunk)
+        if (sd := model.compute_new_level_sd(rows, chunk)) is not None:
+            if family.has_heavy_tails:
+                location += sd * self._normal_scores
+            else:
+                sd *= model.compute_inverse_scale(rows, chunk)
+                inverse_ratio = inverse_ratio / np.hypot(1, sd)
+        if rows.weights is not None:
+            location *= np.sqrt(rows.weights[chunk, None])
+        return location, inverse_ratio
 
-def _solve_bridge_equation(full: FloatArray, reduced: FloatArray) -> float:
-    """Return log p(y_i | y_−i) from row i's log likelihood under draws with and without the row.
+    def _convolve_log_density(self, z: FloatArray, sd: FloatArray) -> FloatArray:
+        """Estimate the log density at `z` of an error plus a normal effect with `sd`.
 
-    This is Meng and Wong's bridge estimator. The mean under `reduced` alone would be too low for an
-    outlier, which needs a larger σ or a smaller ν than those draws reach.
-    """
-    from scipy import optimize
+        This is multiple importance sampling from a quantile of each of the two. Either alone would
+        give a density with a narrow peak for each draw wherever it is much wider than the other.
+        """
+        family, shape = self.regression.spec.family, self.location_scale.shape
+        if not family.has_heavy_tails:
+            return _compute_log_normal_density(z, np.hypot(1, sd))
 
-    shift = np.log(len(full) / len(reduced))
+        def compute_log_term(effect: FloatArray, error: FloatArray) -> FloatArray:
+            log_effect_density = _compute_log_normal_density(effect, sd)
+            return -np.logaddexp(-log_effect_density, -family.compute_log_density(error, shape))
 
-    def compute_imbalance(log_density: float) -> float:
-        return special.logsumexp(special.log_expit(reduced + shift - log_density)) - (
-            special.logsumexp(special.log_expit(log_density - shift - full))
+        effect, error = sd * self._normal_scores, self._error_scores
+        return np.logaddexp(
+            compute_log_term(effect, z - effect), compute_log_term(z - error, error)
         )
 
-    values = np.concatenate([full, reduced])
-    values = values[np.isfinite(values)]
-    margin = 1 + abs(shift) + np.log(len(values))
-    return optimize.brentq(
-        compute_imbalance, values.min() - margin, values.max() + margin, maxiter=2000
-    )
+    @cached_property
+    def _normal_scores(self) -> FloatArray:
+        return special.ndtri(build_stratified_uniforms(self.draws.size))
+
+    @cached_property
+    def _error_scores(self) -> FloatArray:
+        uniforms = build_stratified_uniforms(self.draws.size)
+        return self.regression.spec.family.compute_quantile(uniforms, self.location_scale.shape)
+
+
+def build_stratified_uniforms(count: int) -> FloatArray:
+    """Return the midpoints of `count` equal parts of (0, 1), in a low-discrepancy order."""
+    return (np.argsort(np.argsort(np.arange(count) * _GOLDEN_RATIO % 1)) + 0.5) / count
+
+
+def _compute_log_normal_density(x: FloatArray, sd: FloatArray) -> FloatArray:
+    with np.errstate(over="ignore"):
+        return -0.5 * np.square(x / sd) - np.log(sd) - LOG_SQRT_TWO_PI

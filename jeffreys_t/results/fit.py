@@ -8,24 +8,23 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from jeffreys_t.fitted_model import FittedModel
-from jeffreys_t.plots.diagnostics import plot_predictive, plot_weights
+from jeffreys_t.plots.diagnostics import plot_predictive, plot_residuals, plot_weights
 from jeffreys_t.plots.group_effects import plot_group_effects
 from jeffreys_t.plots.nu import plot_nu
 from jeffreys_t.plots.regression import plot_regression
-from jeffreys_t.plots.residuals import plot_residuals
 from jeffreys_t.priors import Prior
 from jeffreys_t.regression_spec import NuMin
 from jeffreys_t.results.formatting import format_html, format_text
 from jeffreys_t.results.sensitivity import Sensitivity, run_sensitivity_analysis
 from jeffreys_t.stats.assumptions import check_assumptions
 from jeffreys_t.stats.hypothesis import compute_contrast, compute_probability, summarize_expression
-from jeffreys_t.stats.inference_data import extend_idata
 from jeffreys_t.stats.loo import compute_loo
-from jeffreys_t.stats.marginal_distribution import get_marginal_distribution
 from jeffreys_t.stats.marginal_effects import compare_levels, compute_marginal_means, compute_slopes
 from jeffreys_t.stats.outliers import tabulate_outliers
 from jeffreys_t.stats.prediction import (
     PredictionOptions,
+    compute_fitted_values,
+    extend_idata,
     predict_cdf,
     predict_draws,
     predict_intervals,
@@ -33,9 +32,12 @@ from jeffreys_t.stats.prediction import (
     predict_quantiles,
 )
 from jeffreys_t.stats.r_squared import compute_r2
-from jeffreys_t.stats.residuals import compute_fitted_values, compute_residuals
-from jeffreys_t.stats.summary import summarize_group_effects, summarize_posterior
-from jeffreys_t.stats.term_table import tabulate_terms
+from jeffreys_t.stats.summary import (
+    get_marginal_distribution,
+    summarize_group_effects,
+    summarize_posterior,
+)
+from jeffreys_t.stats.term_tests import tabulate_terms
 from jeffreys_t.utils.progress import track_progress
 from jeffreys_t.utils.typing import Seed
 
@@ -66,7 +68,7 @@ class Fit(FittedModel):
     @track_progress("Computing fitted values")
     def residuals(self) -> pd.Series:
         """The recorded response minus `fitted`, in the units of the response."""
-        return compute_residuals(self)
+        return (self.observations.y - self.fitted).rename("residual")
 
     @track_progress("Summarizing")
     def summary(self, ci_prob: float = 0.95, *, interval: str = "eti") -> pd.DataFrame:

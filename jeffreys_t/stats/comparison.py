@@ -1,16 +1,29 @@
-"""Model comparison by leave-one-out cross-validation."""
+"""Comparisons of fits to the same responses, by leave-one-out and by Bayes factors."""
 
+import math
+import textwrap
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from numbers import Real
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from jeffreys_t.fitted_model import FittedModel
+from jeffreys_t.guard import format_nu_min
+from jeffreys_t.prior_normalization import is_normalizable
+from jeffreys_t.priors import ContinuousPrior
+from jeffreys_t.regression_spec import TruncatedNuPrior
 from jeffreys_t.stats.loo import build_elpd_data, compute_pointwise_loo, find_defined_rows
+from jeffreys_t.stats.seeds import create_refit_rng
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.progress import track_progress
+from jeffreys_t.utils.typing import FloatArray
+
+_LOO_REMEDY = "Use jt.compare, which ranks fits by leave-one-out."
+_MIN_NU_MIN_RATIO = 1.5  # Of the default `higher_nu_min` to the present lower bound.
+_LINE_WIDTH = 100
 
 
 @track_progress("Comparing")
@@ -97,3 +110,146 @@ def _describe_difference(first: FittedModel, second: FittedModel) -> str:
             "`resolution` and `censored` to both."
         )
     return ""
+
+
+class LogBayesFactor(float):
+    """The natural log of a ratio of marginal likelihoods, as a float with its uncertainty.
+
+    Attributes
+    ----------
+    mcse
+        Its Monte Carlo standard error.
+    nu_min
+        The lower bound on ν in each of the two fits: 0.0 for none, and None where ν is known.
+    at_higher_floor
+        The value under `higher_nu_min`, or None if neither fit has an unknown ν.
+    """
+
+    mcse: float
+    nu_min: tuple[float | None, ...]
+    at_higher_floor: Self | None = None
+
+    def __repr__(self) -> str:
+        text = f"Log Bayes factor {self._format_estimate()}; above 0 favours the first fit."
+        if self.at_higher_floor is not None:
+            text += f" It would be {self.at_higher_floor._format_estimate()}."
+        return textwrap.fill(text, _LINE_WIDTH)
+
+    def _format_estimate(self) -> str:
+        bounds = dict.fromkeys(bound for bound in self.nu_min if bound is not None)
+        conditions = [f"ν ≥ {format_nu_min(x)}" if x else "no lower bound on ν" for x in bounds]
+        error = f" ± {self.mcse:.1g}" if self.mcse else ""
+        return f"{self:.2f}{error}{' with ' * bool(conditions)}{' and '.join(conditions)}"
+
+
+@track_progress("Estimating marginal likelihoods")
+def log_bayes_factor(
+    fit_a: FittedModel, fit_b: FittedModel, *, higher_nu_min: float | None = None
+) -> LogBayesFactor:
+    """Compute the log Bayes factor of `fit_a` over `fit_b`: two families, or two priors on ν.
+
+    The improper prior on β and σ has an arbitrary constant, which cancels only if both fits have
+    the same rows, response, terms, scale terms and offset, the exponent a = 1, and no group
+    effects. Other pairs are refused.
+
+    Parameters
+    ----------
+    higher_nu_min
+        A second lower bound on ν at which to compute it. By default, the first of 1, 2, 4, … that
+        is at least 1.5 times the present bound.
+
+    Returns
+    -------
+    LogBayesFactor
+        A float that also holds its Monte Carlo error, the lower bounds on ν, and its value under
+        `higher_nu_min`.
+    """
+    fits = {"fit_a": fit_a, "fit_b": fit_b}
+    check_same_responses(fits)
+    _check_same_design(fit_a, fit_b)
+    for name, fit in fits.items():
+        _check_prior(name, fit)
+    nu_priors = [fit.spec.nu_prior for fit in fits.values() if fit.nu_is_unknown]
+    higher_nu_min = _resolve_higher_nu_min(nu_priors, higher_nu_min)
+    result = _estimate_log_bayes_factor(fit_a, fit_b)
+    if higher_nu_min is not None:
+        result.at_higher_floor = _estimate_log_bayes_factor(fit_a, fit_b, higher_nu_min)
+    return result
+
+
+def _estimate_log_bayes_factor(
+    fit_a: FittedModel, fit_b: FittedModel, higher_nu_min: float | None = None
+) -> LogBayesFactor:
+    """Estimate it under each fit's `nu_min`, or under `higher_nu_min` wherever ν is unknown."""
+    estimates, bounds = [], []
+    for fit in (fit_a, fit_b):
+        nu_min = higher_nu_min if higher_nu_min and fit.nu_is_unknown else fit.regression.nu_min
+        # Seeded by the prior: the two errors are independent, and swapping the fits only negates.
+        rng = create_refit_rng(fit.spec.prior, nu_min)
+        estimates.append(fit.distribution.estimate_log_marginal_likelihood(nu_min, rng))
+        bounds.append(nu_min if fit.nu_is_unknown else None)
+    (log_marginal_a, mcse_a), (log_marginal_b, mcse_b) = estimates
+    result = LogBayesFactor(log_marginal_a - log_marginal_b)
+    result.mcse, result.nu_min = math.hypot(mcse_a, mcse_b), tuple(bounds)
+    return result
+
+
+def _resolve_higher_nu_min(nu_priors: list[TruncatedNuPrior], requested: Any) -> float | None:
+    """Validate `requested`, or choose a default, within the support of all `nu_priors`."""
+    if not nu_priors:
+        if requested is not None:
+            raise ValueError("Neither fit has an unknown ν, so omit higher_nu_min.")
+        return None
+    lower, upper = max(x.lower for x in nu_priors), min(x.upper for x in nu_priors)
+    if requested is None:
+        power_of_two = 2.0 ** math.ceil(math.log2(max(1.0, _MIN_NU_MIN_RATIO * lower)))
+        return min(power_of_two, (lower + upper) / 2)
+    if not (isinstance(requested, Real) and lower < float(requested) < upper):
+        raise ValueError(
+            f"higher_nu_min must be a number between {lower:.3g} and {upper:g}, not {requested!r}."
+        )
+    return float(requested)
+
+
+def _check_same_design(fit_a: FittedModel, fit_b: FittedModel) -> None:
+    a, b = fit_a.observations, fit_b.observations
+    if a.groups or b.groups:
+        raise ValueError(
+            "The Bayes factor is not available for fits with group effects: the prior on their "
+            "covariance is improper, and its arbitrary constant does not cancel between group "
+            f"structures. {_LOO_REMEDY}"
+        )
+    if _hash_columns(a.scale_design) != _hash_columns(b.scale_design):
+        raise ValueError(
+            "The Bayes factor is not defined for fits with different sigma= formulas: the flat "
+            f"priors on the coefficients of log σ do not cancel. {_LOO_REMEDY}"
+        )
+    if _hash_columns(a.X) != _hash_columns(b.X):
+        raise ValueError(
+            "The Bayes factor is not defined for fits with different terms: the flat priors on β "
+            f"do not cancel, so it would change with the units of the columns. {_LOO_REMEDY}"
+        )
+    if not np.array_equal(a.adjusted_response, b.adjusted_response):
+        raise ValueError(
+            f"The Bayes factor is defined only for fits with the same offset. {_LOO_REMEDY}"
+        )
+
+
+def _hash_columns(matrix: FloatArray | None) -> list[int]:
+    """Return the hashes of the columns, sorted because their order does not matter."""
+    return [] if matrix is None else sorted(hash(column.tobytes()) for column in matrix.T)
+
+
+def _check_prior(name: str, fit: FittedModel) -> None:
+    prior = fit.spec.prior
+    if fit.spec.log_sigma_exponent != 0:
+        raise ValueError(
+            f"The Bayes factor needs a prior that is flat in log σ (a = 1), but {name} has "
+            f"a = {prior.a:g} ({prior}). It would change with the units of y, or with what σ "
+            f"means in each model. {_LOO_REMEDY}"
+        )
+    if isinstance(prior, ContinuousPrior) and not is_normalizable(prior, fit.regression.nu_min):
+        raise ValueError(
+            f"The Bayes factor is not defined: the prior of {name}, {prior}, has infinite mass "
+            f"without a lower bound on ν. Refit with one, such as nu_min=0.5. {_LOO_REMEDY}"
+        )

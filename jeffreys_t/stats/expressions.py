@@ -7,19 +7,19 @@ formulaic's `LinearConstraints` reads only linear equalities, and splits a label
 import ast
 import operator
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from jeffreys_t.posterior_distribution.expression import (
-    Comparison,
     Expression,
     LinearForm,
+    Operation,
     Parameter,
     apply_function,
+    compare_with_zero,
 )
 from jeffreys_t.stats.labels import RESERVED_LABELS, ParameterLabels
 from jeffreys_t.utils.messages import format_list, suggest_name
@@ -54,14 +54,6 @@ _RELATIONS: dict[type, Callable[[Any, Any], Any]] = {
 _MAX_LISTED_TERMS = 20
 
 type _Placeholders = dict[str, Parameter]
-type Event = Comparison | Disjunction
-
-
-@dataclass(frozen=True)
-class Disjunction:
-    """The event that all the events in at least one of `alternatives` occur."""
-
-    alternatives: tuple[list[Event], ...]
 
 
 def parse_expression(text: str, labels: ParameterLabels) -> Expression:
@@ -69,9 +61,18 @@ def parse_expression(text: str, labels: ParameterLabels) -> Expression:
     return _parse_text(text, labels, _convert_expression, '"x1 - x2" or "(x1 + x2) / 2"')
 
 
-def parse_comparisons(text: str, labels: ParameterLabels) -> list[Event]:
-    """Parse text such as "0 < x1 < x2 and (nu <= 2 or x1 > 1)" into events that must all occur."""
-    return _parse_text(text, labels, _convert_comparisons, '"x1 > x2", "0 < x1 < 2" or "nu <= 2"')
+def parse_event(text: str, labels: ParameterLabels) -> Expression:
+    """Parse text such as "0 < x1 < x2 and (nu <= 2 or x1 > 1)"."""
+    return _parse_text(text, labels, _convert_event, '"x1 > x2", "0 < x1 < 2" or "nu <= 2"')
+
+
+def join_events(connective: Callable[..., Any], events: Iterable[Expression]) -> Expression:
+    """Join `events` by `operator.and_` or `operator.or_`, in a balanced tree to limit recursion."""
+    first, *others = events = list(events)
+    if not others:
+        return first
+    halves = events[: len(events) // 2], events[len(events) // 2 :]
+    return Operation(connective, tuple(join_events(connective, half) for half in halves))
 
 
 def describe_missing_term(name: Any, terms: Sequence[str]) -> str:
@@ -82,12 +83,12 @@ def describe_missing_term(name: Any, terms: Sequence[str]) -> str:
     )
 
 
-def _parse_text[T](
+def _parse_text(
     text: str,
     labels: ParameterLabels,
-    convert: Callable[[ast.expr, _Placeholders], T],
+    convert: Callable[[ast.expr, _Placeholders], Expression],
     examples: str,
-) -> T:
+) -> Expression:
     if not isinstance(text, str):
         raise TypeError(f"Expected text such as {examples}, not {type(text).__name__}.")
     source, placeholders = _replace_labels(text, labels)
@@ -114,10 +115,10 @@ def _map_spellings(labels: ParameterLabels) -> dict[str, Parameter]:
 
 def _replace_labels(text: str, labels: ParameterLabels) -> tuple[str, _Placeholders]:
     """Replace each label in `text`, which may hold any character, by a Python identifier."""
-    parameters, compact_text = _map_spellings(labels), _remove_whitespace(text)
-    candidates = [name for name in parameters if _remove_whitespace(name) in compact_text]
+    parameters, compact_text = _map_spellings(labels), remove_whitespace(text)
+    candidates = [name for name in parameters if remove_whitespace(name) in compact_text]
     candidates.sort(key=len, reverse=True)
-    by_compact_name = {_remove_whitespace(name): parameters[name] for name in candidates}
+    by_compact_name = {remove_whitespace(name): parameters[name] for name in candidates}
     placeholders: _Placeholders = {}
 
     def replace_token(match: re.Match[str]) -> str:
@@ -129,7 +130,7 @@ def _replace_labels(text: str, labels: ParameterLabels) -> tuple[str, _Placehold
             return f" {match['function']}"
         if match.lastgroup == "label":
             name = f"_{len(placeholders)}"
-            placeholders[name] = parameters.get(token, by_compact_name[_remove_whitespace(token)])
+            placeholders[name] = parameters.get(token, by_compact_name[remove_whitespace(token)])
             return f" {name} "
         return f" {float(token)} " if match.lastgroup == "number" else token
 
@@ -140,7 +141,7 @@ def _replace_labels(text: str, labels: ParameterLabels) -> tuple[str, _Placehold
     return " ".join(source.split()), placeholders
 
 
-def _remove_whitespace(text: str) -> str:
+def remove_whitespace(text: str) -> str:
     return "".join(text.split())
 
 
@@ -160,16 +161,16 @@ def _convert_expression(node: ast.expr, placeholders: _Placeholders) -> Expressi
     raise SyntaxError
 
 
-def _convert_comparisons(node: ast.expr, placeholders: _Placeholders) -> list[Event]:
+def _convert_event(node: ast.expr, placeholders: _Placeholders) -> Expression:
     match node:
-        case ast.BoolOp(ast.And(), operands):
-            return [x for operand in operands for x in _convert_comparisons(operand, placeholders)]
-        case ast.BoolOp(ast.Or(), operands):
-            return [Disjunction(tuple(_convert_comparisons(x, placeholders) for x in operands))]
+        case ast.BoolOp(op, operands):
+            connective = operator.and_ if isinstance(op, ast.And) else operator.or_
+            return join_events(connective, [_convert_event(x, placeholders) for x in operands])
         case ast.Compare(first, ops, others):
             pairs = pairwise(_convert_expression(side, placeholders) for side in (first, *others))
-            return [
-                Comparison(apply_function(operator.sub, *pair), _RELATIONS[type(op)])
+            comparisons = [
+                compare_with_zero(_RELATIONS[type(op)], apply_function(operator.sub, *pair))
                 for op, pair in zip(ops, pairs, strict=True)
             ]
+            return join_events(operator.and_, comparisons)
     raise SyntaxError

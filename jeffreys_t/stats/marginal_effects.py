@@ -1,7 +1,10 @@
-"""Marginal means, their pairwise differences, and average slopes: contrasts on a grid."""
+"""Marginal means, their pairwise differences, and average slopes: contrasts on a grid.
+
+An array of effects has a row (c, shift) for each cell, which stands for cᵀβ + shift, and has a NaN
+if it is not estimable. The shift has one column, or one for each draw if Xβ is the mode.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
 from typing import Any
@@ -37,36 +40,6 @@ type ColumnNames = str | Iterable[str] | None
 type ColumnValues = Mapping[str, Any] | None
 
 
-@dataclass(frozen=True, eq=False)
-class CellEffects:
-    """For each cell of a grid, `X`β + `constant` + `median_shift`. NaN if it is not estimable."""
-
-    X: FloatArray
-    constant: FloatArray
-    median_shift: FloatArray | None  # (cells, draws): the median minus the mode, if Xβ is the mode.
-
-    def select_cells(self, indices: IndexArray | slice) -> CellEffects:
-        shift = None if self.median_shift is None else self.median_shift[indices]
-        return CellEffects(self.X[indices], self.constant[indices], shift)
-
-    def subtract_cells(self, later: IndexArray, earlier: IndexArray) -> CellEffects:
-        """Return a cell for the difference of each pair of the cells `later` and `earlier`."""
-        X, constant = (x[later] - x[earlier] for x in (self.X, self.constant))
-        shift = self.median_shift
-        return CellEffects(X, constant, None if shift is None else shift[later] - shift[earlier])
-
-    def summarize_cells(self, fit: FittedModel, probabilities: FloatArray) -> FloatArray:
-        """Return the `ESTIMATE_COLUMNS`, with a column for each cell."""
-        shifts = self.constant[:, None] + (0.0 if self.median_shift is None else self.median_shift)
-        is_estimable = ~(np.isnan(self.X).any(axis=1) | np.isnan(shifts).any(axis=1))
-        table = np.full((len(ESTIMATE_COLUMNS), len(self.X)), np.nan)
-        if is_estimable.any():
-            table[:, is_estimable] = fit.distribution.summarize_combinations(
-                self.X[is_estimable], shifts[is_estimable], probabilities
-            )
-        return table
-
-
 def compute_marginal_means(
     fit: FittedModel,
     variable: ColumnNames,
@@ -83,10 +56,8 @@ def compute_marginal_means(
 
 def estimate_marginal_means(fit: FittedModel, grid: Grid, ci_prob: float) -> pd.DataFrame:
     """Tabulate the average location in each cell of `grid`, or NaN if it is not estimable."""
-    effects = _average_location(fit, grid)
-    return _tabulate_effects(fit, effects.select_cells, grid.index, ci_prob).drop(
-        columns="p_positive"
-    )
+    table = _tabulate_effects(fit, _average_location(fit, grid).__getitem__, grid.index, ci_prob)
+    return table.drop(columns="p_positive")
 
 
 def compare_levels(
@@ -105,8 +76,8 @@ def compare_levels(
     terms = _list_terms(fit.regression.design.encoding, grid.nesting.list_related([name]))
     effects = _average_location(fit, grid, terms)
 
-    def subtract_pairs(chunk: slice) -> CellEffects:
-        return effects.subtract_cells(later_cells[chunk], earlier_cells[chunk])
+    def subtract_pairs(chunk: slice) -> FloatArray:
+        return effects[later_cells[chunk]] - effects[earlier_cells[chunk]]
 
     cell_labels = grid.label_cells()
     levels = cell_labels.pop(name)
@@ -137,13 +108,11 @@ def compute_slopes(
         columns = GridColumns(columns.design, free_numbers=numbers)
     grid = ObservationGrid.from_names(columns, columns.resolve_names("by", by), at)
     differentiate = partial(_differentiate_matrix, name)
-    effects = CellEffects(
-        grid.average_matrix(predictor, _list_terms(predictor, {name}), differentiate),
-        np.full(grid.cell_count, float(name == columns.offset_name)),
-        _average_error_median(fit, grid, name),
-    )
+    X = grid.average_matrix(predictor, _list_terms(predictor, {name}), differentiate)
+    shifts = float(name == columns.offset_name) + _average_error_median(fit, grid, name)
+    effects = np.hstack([X, shifts])
     index = grid.index if grid.axes else pd.Index([name])
-    return _check_estimability(_tabulate_effects(fit, effects.select_cells, index, ci_prob))
+    return _check_estimability(_tabulate_effects(fit, effects.__getitem__, index, ci_prob))
 
 
 def _list_pairs(grid: Grid, name: str) -> tuple[IndexArray, IndexArray]:
@@ -171,27 +140,27 @@ def _list_terms(predictor: LinearPredictor, names: set[str]) -> list[Term]:
     return [x for x in predictor.terms if not names.isdisjoint(predictor.list_data_columns(x))]
 
 
-def _average_location(fit: FittedModel, grid: Grid, terms: list[Term] | None = None) -> CellEffects:
+def _average_location(fit: FittedModel, grid: Grid, terms: list[Term] | None = None) -> FloatArray:
     X = grid.average_matrix(fit.regression.design.encoding, terms)
-    return CellEffects(X, grid.average_offset(), _average_error_median(fit, grid))
+    return np.hstack([X, grid.average_offset()[:, None] + _average_error_median(fit, grid)])
 
 
 def _average_error_median(
     fit: FittedModel, grid: Grid, derivative_name: str | None = None
-) -> FloatArray | None:
+) -> FloatArray:
     """Average the median of the errors, or its derivative in a column, over each cell of `grid`.
 
-    The result has the shape (cells, draws), for an observation of median weight. It is None, for 0,
-    unless the coefficients describe the mode, as those of a loaded skew-t fit may.
+    The result has the shape (cells, draws), for an observation of median weight. It is a column
+    of 0 unless the coefficients describe the mode, as those of a loaded skew-t fit may.
     """
     draws, predictor = fit.draws.pooled, fit.regression.design.scale_encoding
     scale_names = [] if predictor is None else list(predictor.data)
     if not fit.spec.family.has_mode_coefficients or derivative_name not in (None, *scale_names):
-        return None
+        return np.zeros((grid.cell_count, 1))
+    check_table_size(grid, fit.draws.size, "draws")
     median = -fit.spec.family.compute_mode(draws) / np.median(fit.observations.sqrt_weights)
     if predictor is None:
         return np.broadcast_to(median * draws["sigma"], (grid.cell_count, fit.draws.size))
-    check_table_size(grid, fit.draws.size, "draws")
     rows, gamma = grid.adapt_factors().build_rows(scale_names), draws["log_sigma"].T
     W = build_grid_matrix(predictor, rows.frame)
     if derivative_name is not None:
@@ -223,16 +192,23 @@ def _differentiate_matrix(name: str, predictor: LinearPredictor, frame: pd.DataF
 
 
 def _tabulate_effects(
-    fit: FittedModel, select_rows: Callable[[slice], CellEffects], index: pd.Index, ci_prob: float
+    fit: FittedModel, select_rows: Callable[[slice], FloatArray], index: pd.Index, ci_prob: float
 ) -> pd.DataFrame:
     """Summarize the rows of a table, of which `select_rows` builds one chunk at a time."""
     probabilities = get_interval_probabilities(ci_prob)
-    table = map_row_chunks(
-        lambda chunk: select_rows(chunk).summarize_cells(fit, probabilities),
-        len(index),
-        max(fit.draws.size, fit.observations.p),
-        "Computing effects",
-    )
+
+    def summarize_chunk(chunk: slice) -> FloatArray:
+        effects = select_rows(chunk)
+        table = np.full((len(ESTIMATE_COLUMNS), len(effects)), np.nan)
+        if (is_estimable := ~np.isnan(effects).any(axis=1)).any():
+            X, shifts = np.split(effects[is_estimable], [fit.observations.p], axis=1)
+            table[:, is_estimable] = fit.distribution.summarize_combinations(
+                X, shifts, probabilities
+            )
+        return table
+
+    row_cost = max(fit.draws.size, fit.observations.p)
+    table = map_row_chunks(summarize_chunk, len(index), row_cost, "Computing effects")
     return pd.DataFrame(table.T, index, ESTIMATE_COLUMNS)
 
 

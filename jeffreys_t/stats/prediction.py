@@ -13,7 +13,9 @@ from jeffreys_t.design.row_arguments import read_row_argument
 from jeffreys_t.design.table import Table, is_frame, read_frame
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.numerics.least_squares import iter_row_slices
-from jeffreys_t.posterior_distribution.location_scale import Rows, compute_sqrt_weights
+from jeffreys_t.posterior_distribution.chunks import map_row_chunks
+from jeffreys_t.posterior_distribution.location_scale import LocationScale, Rows, get_offset
+from jeffreys_t.posterior_distribution.pointwise import compute_residuals
 from jeffreys_t.stats.response_transform import (
     LogTransform,
     ResponseTransform,
@@ -75,7 +77,7 @@ def predict_cdf(
     """Implement `Fit.predict_cdf`."""
     rows, transform = _resolve_options(fit, new, "observation", options)
     response = transform.transform_values(_read_values(value, new, rows))
-    cdf = fit.distribution.compute_predictive_cdf(rows, response - _get_offset(rows))
+    cdf = fit.distribution.compute_predictive_cdf(rows, response - get_offset(rows))
     return pd.Series(cdf, rows.index.copy(), name="cdf")
 
 
@@ -88,7 +90,7 @@ def predict_log_density(
         response = _read_response(fit, new, rows)
     else:
         response = transform.transform_values(_read_values(value, new, rows))
-    values = fit.distribution.compute_predictive_log_density(rows, response - _get_offset(rows))
+    values = fit.distribution.compute_predictive_log_density(rows, response - get_offset(rows))
     values += transform.compute_log_jacobian(response)
     return pd.Series(values, rows.index.copy(), name="log_density")
 
@@ -121,7 +123,7 @@ def predict_draws(
     )
     model.add_new_level_effects(values, rows, rng)
     if kind == "observation":
-        _add_errors(values, fit, rows, rng)
+        _add_errors(values, model, rows, rng)
     if rows.offset is not None:
         values += rows.offset[:, None]
     chain_count, draw_count = fit.draws.shape
@@ -129,6 +131,32 @@ def predict_draws(
     coords = {"chain": np.arange(chain_count), "draw": np.arange(draw_count), "obs": labels}
     draws = transform.invert_values(values).T.reshape(chain_count, draw_count, row_count)
     return xr.DataArray(draws, coords, list(coords), name="y")
+
+
+def compute_fitted_values(fit: FittedModel) -> pd.Series:
+    """Implement `Fit.fitted`."""
+    values = fit.median_location + get_offset(fit.observations)
+    return pd.Series(values, fit.observations.index.copy(), name="fitted")
+
+
+def extend_idata(fit: FittedModel, *, random_seed: Seed = 0) -> xr.DataTree:
+    """Implement `Fit.extend_idata`."""
+    import xarray as xr
+
+    # This comes first, because it rejects a size that would exhaust memory.
+    predicted = predict_draws(fit, random_seed=random_seed)
+    model, values = fit.distribution.location_scale, np.empty((fit.draws.size, fit.observations.n))
+
+    def store_log_likelihood(chunk: slice) -> FloatArray:
+        values[:, chunk] = compute_residuals(model, chunk).compute_log_likelihood().T
+        return np.empty(0)
+
+    map_row_chunks(store_log_likelihood, fit.observations.n, fit.draws.size, "Log likelihood")
+    idata = fit.idata
+    likelihood = predicted.copy(data=values.reshape(predicted.shape))
+    for group, y in {"log_likelihood": likelihood, "posterior_predictive": predicted}.items():
+        idata[group] = xr.Dataset({"y": y}, attrs=idata["posterior"].attrs)
+    return idata
 
 
 def _tabulate_quantiles(
@@ -139,27 +167,20 @@ def _tabulate_quantiles(
         quantiles = fit.distribution.compute_location_quantiles(rows, probabilities)
     else:
         quantiles = fit.distribution.compute_predictive_quantiles(rows, probabilities)
-    quantiles = transform.invert_values(quantiles + _get_offset(rows))
+    quantiles = transform.invert_values(quantiles + get_offset(rows))
     return pd.DataFrame(quantiles.T, rows.index.copy(), pd.Index(probabilities, name="probability"))
 
 
-def _add_errors(values: FloatArray, fit: FittedModel, rows: Rows, rng: np.random.Generator) -> None:
+def _add_errors(
+    values: FloatArray, model: LocationScale, rows: Rows, rng: np.random.Generator
+) -> None:
     """Add a simulated error to each of `values`, which has the shape (rows, draws), in place."""
-    family, model = fit.spec.family, fit.distribution.location_scale
-    sqrt_weights = compute_sqrt_weights(rows)
-    draw_slices = list(iter_row_slices(fit.draws.size, len(values)))
+    draw_slices = list(iter_row_slices(model.draws.size, len(values)))
     with show_progress_bar("Drawing errors", len(draw_slices)) as update_progress:
         for slice_index, draw_slice in enumerate(draw_slices):
-            shape = {name: fit.draws.pooled[name][draw_slice] for name in family.shape_names}
-            errors = family.draw_errors(model.sigma[draw_slice], shape, len(values), rng)
-            ratios = np.exp(model.compute_log_scale_ratio(rows, draw_slice=draw_slice))
             with np.errstate(over="ignore"):
-                values[:, draw_slice] += (errors / sqrt_weights).T * ratios
+                values[:, draw_slice] += model.select_draws(draw_slice).draw_errors(rows, rng)
             update_progress(slice_index)
-
-
-def _get_offset(rows: Rows) -> FloatArray | float:
-    return 0.0 if rows.offset is None else rows.offset
 
 
 def _resolve_options(

@@ -11,7 +11,6 @@ from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.numerics.factor_design import FactorDesign
 from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.observations import Observations
-from jeffreys_t.posterior_distribution.conjugate import ConjugateDistribution
 from jeffreys_t.utils.typing import FloatArray
 from jeffreys_t.utils.validation import check_choice, get_interval_probabilities
 
@@ -33,8 +32,7 @@ def compute_r2(fit: FittedModel, ci_prob: float = 0.95, group_effects: str = "fi
     root = with_constant.compute_gram_root(observations.sqrt_weights)
     constant = root[:, 0] / np.linalg.norm(root[:, 0])
     centered = root[:, 1:] - np.outer(constant, constant @ root[:, 1:])
-    if isinstance(fit.distribution, ConjugateDistribution) and _spans_constant(observations):
-        posterior = fit.distribution.closed_form
+    if (posterior := fit.distribution.closed_form) and _spans_constant(observations):
         ssr_ratio = float(np.square(centered @ posterior.coefficients).sum() / posterior.ssr)
         arguments = observations.n, observations.p - 1, posterior.df, ssr_ratio
         quantiles = np.array([_compute_normal_quantile(x, *arguments) for x in probabilities])

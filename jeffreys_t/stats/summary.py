@@ -1,6 +1,7 @@
-"""The table of posterior medians, credible intervals and convergence diagnostics."""
+"""Summaries of the marginal posteriors: tables of intervals and diagnostics, and closed forms."""
 
 import operator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,10 +11,10 @@ from jeffreys_t.numerics.diagnostics import compute_diagnostics
 from jeffreys_t.numerics.row_statistics import compute_row_quantiles
 from jeffreys_t.posterior_distribution.chunks import map_row_chunks
 from jeffreys_t.posterior_distribution.expression import (
-    Comparison,
     Expression,
     LinearForm,
     Parameter,
+    compare_with_zero,
 )
 from jeffreys_t.stats.labels import ParameterLabels
 from jeffreys_t.utils.typing import FloatArray
@@ -21,6 +22,7 @@ from jeffreys_t.utils.validation import check_choice, get_interval_probabilities
 
 ESTIMATE_COLUMNS = ["median", "lower", "upper", "p_positive"]
 _DIAGNOSTIC_COLUMNS = ["ess_bulk", "ess_tail", "r_hat"]
+_VARIANCE_LABEL = "sigma2"
 
 
 def summarize_posterior(
@@ -77,7 +79,7 @@ def estimate_expression(
     if interval == "hdi":
         ci_prob = round(float(probabilities[2] - probabilities[1]), 15)
         quantiles[1:] = fit.distribution.compute_hdi(expression, ci_prob)
-    p_positive = fit.distribution.compute_probability([Comparison(expression, operator.gt)])
+    p_positive = fit.distribution.compute_probability(compare_with_zero(operator.gt, expression))
     return np.append(quantiles, p_positive)
 
 
@@ -95,3 +97,25 @@ def _collect_diagnostics(fit: FittedModel, parameters: list[Parameter]) -> Float
         values = derived.get_draws(fit.draws).reshape(1, *fit.draws.shape)
         diagnostics[derived] = compute_diagnostics(values)[:, 0]
     return np.array([diagnostics[parameter] for parameter in parameters])
+
+
+def get_marginal_distribution(fit: FittedModel, name: str) -> Any:
+    """Implement `Fit.get_marginal_distribution`."""
+    from scipy import stats  # Slow to import, and no other call needs it.
+
+    if not (posterior := fit.distribution.closed_form):
+        raise ValueError(
+            'Only a conjugate fit has marginal distributions in closed form: family="normal", '
+            "without rounding, censoring, sigma= or group effects. Use summary() or the draws in "
+            "idata instead."
+        )
+    coefficients = {
+        f"`{term}`" if term in ("sigma", _VARIANCE_LABEL) else term: parameter
+        for term, parameter in ParameterLabels.from_spec(fit.spec).coefficients.items()
+    }
+    check_choice("name", name, [_VARIANCE_LABEL, *coefficients])
+    if name == _VARIANCE_LABEL:
+        return stats.invgamma(posterior.df / 2, scale=posterior.ssr / 2)
+    combination = LinearForm({coefficients[name]: 1.0}).collect_weights("beta", fit.observations.p)
+    scale = posterior.compute_marginal_scale(combination)
+    return stats.t(posterior.df, loc=combination @ posterior.coefficients, scale=scale)

@@ -6,9 +6,9 @@ import pytest
 from scipy import special, stats
 
 import jeffreys_t as jt
-from jeffreys_t.posterior_distribution import sampled
-from jeffreys_t.posterior_distribution.level_integration import LevelIntegrator
 from jeffreys_t.posterior_distribution.location_scale import LocationScale
+from jeffreys_t.stats import loo
+from jeffreys_t.stats.level_integration import LevelIntegrator
 from tests.example_fits import FAST_OPTIONS, get_structured_fit
 
 LEVEL_SIZES = [1, 1, 2, 2, 2, 2, 3, 3, 4, 10]
@@ -57,7 +57,7 @@ def test_refit_without_singleton_level_matches_quadrature():
     data = simulate_levels()
     fit = jt.fit("y ~ 1 + (1 | g)", data, family="normal", random_seed=1)
     expected = integrate_one_way_model(data) - integrate_one_way_model(data.drop(0))
-    assert fit.distribution.refit_without_row(0) == pytest.approx(expected, abs=0.05)
+    assert loo._refit_group_model(fit, 0) == pytest.approx(expected, abs=0.05)
 
 
 def test_integrated_likelihood_matches_normal_conditional_with_correlated_effects():
@@ -102,7 +102,7 @@ def test_integrated_likelihood_matches_grid_for_level_with_two_modes():
 
 
 def test_rows_beyond_the_refit_limit_are_reported(monkeypatch):
-    monkeypatch.setattr(sampled, "MAX_GROUP_REFITS", 0)
+    monkeypatch.setattr(loo, "_MAX_GROUP_REFITS", 0)
     data = simulate_levels()
     data.loc[25, "y"] += 12
     fit = jt.fit("y ~ 1 + (1 | g)", data, family="normal", **FAST_OPTIONS)

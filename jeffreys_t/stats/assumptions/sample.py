@@ -20,7 +20,6 @@ from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.observations import Observations
 from jeffreys_t.posterior_distribution.location_scale import LocationScale
 from jeffreys_t.posterior_distribution.pointwise import compute_residuals
-from jeffreys_t.stats.imputation import impute_residuals
 from jeffreys_t.utils.messages import quote_name
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
@@ -62,7 +61,7 @@ class ResidualSample:
         step = math.ceil(fit.draws.size / min(_MAX_DRAW_COUNT, _MAX_RESIDUAL_CELLS / cost))
         model = LocationScale(spec, fit.draws.select_draws(slice(None, None, step)))
         residuals = compute_residuals(model, slice(None))
-        z = impute_residuals(residuals, rng)
+        z = residuals.impute_intervals(rng)
         # Undeclared rounding is dithered, or the position of its grid would affect the ranks.
         if grid_step := _find_grid_step(observations):
             widths = grid_step * observations.is_point[:, None] * residuals.inverse_scale

@@ -14,7 +14,7 @@ import numpy as np
 from jeffreys_t.numerics.row_statistics import compute_log_mean_exp
 from jeffreys_t.posterior_distribution.location_scale import LocationScale
 from jeffreys_t.posterior_distribution.pointwise import StandardizedResiduals, compute_residuals
-from jeffreys_t.posterior_distribution.predictive import build_stratified_uniforms
+from jeffreys_t.posterior_distribution.sampled import build_stratified_uniforms
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 # An observation's smallest level is integrated out, and any other up to the first size.

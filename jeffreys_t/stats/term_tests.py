@@ -1,30 +1,105 @@
-"""The Zellner–Siow Bayes factor for terms, as derived in docs/term-theory.md."""
+"""Tests of terms: contour probabilities and Zellner–Siow Bayes factors (docs/term-theory.md)."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import special
+from scipy.linalg import solve_triangular
 
 from jeffreys_t.draws import Draws
 from jeffreys_t.families import StudentT
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.numerics.diagnostics import compute_diagnostics
+from jeffreys_t.numerics.factor_design import FactorDesign
 from jeffreys_t.numerics.least_squares import compute_r_factor
-from jeffreys_t.posterior_distribution.conjugate import ConjugateDistribution
+from jeffreys_t.numerics.multivariate_t import fit_multivariate_t
 from jeffreys_t.prior_normalization import is_normalizable
 from jeffreys_t.priors import ContinuousPrior
 from jeffreys_t.regression import Regression
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.settings import SamplerSettings
 from jeffreys_t.stats.seeds import create_refit_rng
-from jeffreys_t.stats.term_hypothesis import TermHypothesis
+from jeffreys_t.stats.term_spaces import TermHypothesis, TermSpaces, list_hypotheses
+from jeffreys_t.utils.blas import limit_blas_threads
+from jeffreys_t.utils.progress import show_progress_bar
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
+_ELLIPSOID_DF = 5  # Of the t that is fitted to the draws, which may have no covariance.
+_MIN_DRAWS_PER_COLUMN = 10
 # The trapezoidal rule in log g. The integrand's width is at least √(2 / columns).
 _MIN_LOG_G, _LOG_G_MARGIN, _LOG_G_STEP = -10.0, 60.0, 0.01
 _SCALE_MODEL_DRAWS_PER_CHAIN = 250  # Each needs its own QR decomposition.
+
+
+@limit_blas_threads
+def tabulate_terms(
+    fit: FittedModel,
+    terms: str | Iterable[str] | None = None,
+    *,
+    bayes_factors: bool = True,
+) -> pd.DataFrame:
+    """Implement `Fit.test_terms`."""
+    spaces = TermSpaces(fit.regression.design.encoding, fit.observations.X)
+    hypotheses = list_hypotheses(spaces, terms)
+    for hypothesis in hypotheses:
+        _check_draw_count(fit, hypothesis)
+    # RᵀR = XᵀWX, where W holds the precisions, which a scale model estimates.
+    log_ratio = fit.distribution.location_scale.estimate_log_scale_ratio(fit.observations)
+    sqrt_weights = fit.observations.sqrt_weights * np.exp(-log_ratio)
+    R = FactorDesign.from_matrix(spaces.X).compute_gram_root(sqrt_weights)
+    estimator, rows = _BayesFactorEstimator(fit, spaces.X), []
+    with show_progress_bar("Testing terms", len(hypotheses)) as update_progress:
+        for hypothesis in hypotheses:
+            row: dict[str, float | str] = {"df": len(hypothesis.tested)}
+            probability = _compute_contour_probability(fit, hypothesis, R)
+            if bayes_factors:
+                row |= estimator.estimate_bayes_factor(hypothesis, R)._asdict()
+            note = row.pop("note", "")
+            rows.append(row | {"contour_probability": probability, "note": note})
+            update_progress(len(rows))
+    table = pd.DataFrame(rows, pd.Index([x.label for x in hypotheses], name="term"))
+    return table if (table["note"] != "").any() else table.drop(columns="note")
+
+
+def _check_draw_count(fit: FittedModel, hypothesis: TermHypothesis) -> None:
+    q = len(hypothesis.tested)
+    if not fit.spec.is_conjugate and fit.draws.size < _MIN_DRAWS_PER_COLUMN * q:
+        raise ValueError(
+            f"The {q} columns of {hypothesis.label} need at least {_MIN_DRAWS_PER_COLUMN * q:,} "
+            f"draws in all chains, but the fit has {fit.draws.size:,}. Refit with more draws."
+        )
+
+
+def _compute_contour_probability(
+    fit: FittedModel, hypothesis: TermHypothesis, R: FloatArray
+) -> float:
+    """Return 1 minus the probability of the smallest credible region that holds the null value."""
+    projection, q = hypothesis.compute_projections(R)[0], len(hypothesis.tested)
+    if not q:
+        return np.nan
+    if posterior := fit.distribution.closed_form:
+        statistic = np.square(projection @ posterior.coefficients / posterior.scale).sum() / q
+        return float(special.fdtrc(q, posterior.df, statistic))
+    values = fit.draws.pooled["beta"] @ projection.T
+    if q == 1:  # Equal tails, as in the credible intervals of `summary`.
+        fraction = 2 * float(min(np.mean(values > 0), np.mean(values < 0)))
+    else:
+        # Draws are nearer than 0 to an ellipsoid fitted to them, so each half uses the other's.
+        first, second = np.array_split(values, 2)
+        fraction = (_measure_exceedance(first, second) + _measure_exceedance(second, first)) / 2
+    return max(fraction, 1 / fit.draws.size)
+
+
+def _measure_exceedance(training: FloatArray, held_out: FloatArray) -> float:
+    """Return the fraction of `held_out` outside the ellipsoid of `training` through 0."""
+    location, factor = fit_multivariate_t(training, _ELLIPSOID_DF)
+    deviations = np.vstack([-location, held_out - location])
+    distances = np.square(solve_triangular(factor, deviations.T, lower=True)).sum(axis=0)
+    return float(np.mean(distances[1:] >= distances[0]))
 
 
 class TermBayesFactor(NamedTuple):
@@ -35,7 +110,7 @@ class TermBayesFactor(NamedTuple):
     note: str = ""
 
 
-def compute_normal_bayes_factor(
+def _compute_normal_bayes_factor(
     hypothesis: TermHypothesis, row_count: int, ssr: float, ssr_reduction: float
 ) -> TermBayesFactor:
     """Integrate over g, where the alternative has `ssr` and the null `ssr_reduction` more."""
@@ -53,7 +128,7 @@ def compute_normal_bayes_factor(
 
 
 @dataclass(frozen=True, eq=False)
-class BayesFactorEstimator:
+class _BayesFactorEstimator:
     """Computes the Bayes factors of one fit, and fits each of its submodels at most once."""
 
     fit: FittedModel
@@ -68,14 +143,13 @@ class BayesFactorEstimator:
             return TermBayesFactor(note=note)
         if not len(hypothesis.tested):
             return TermBayesFactor(note="the other terms span this one")
-        if isinstance(self.fit.distribution, ConjugateDistribution):
-            posterior = self.fit.distribution.closed_form
+        if posterior := self.fit.distribution.closed_form:
             tested, omitted = (
                 float(np.square(projection @ posterior.coefficients).sum())
                 for projection in hypothesis.compute_projections(R)
             )
             ssr = posterior.ssr + omitted
-            return compute_normal_bayes_factor(hypothesis, spec.observations.n, ssr, tested)
+            return _compute_normal_bayes_factor(hypothesis, spec.observations.n, ssr, tested)
         if not len(hypothesis.retained):
             return TermBayesFactor(note="the null model has no columns")
         return self._estimate_by_sampling(hypothesis)
