@@ -10,8 +10,7 @@ import numpy as np
 from scipy import special
 
 from jeffreys_t.draws import Draws
-from jeffreys_t.numerics.row_statistics import compute_log_mean_exp
-from jeffreys_t.numerics.simd_math import compute_exp
+from jeffreys_t.numerics.simd_math import fill_exp
 from jeffreys_t.posterior_distribution.location_scale import LocationScale
 from jeffreys_t.posterior_distribution.pointwise import map_residuals
 from jeffreys_t.utils.jit import compile_kernel, compile_simd
@@ -49,22 +48,38 @@ def compute_smoothed_loo(log_likelihood: FloatArray, tail_length: int) -> FloatA
     values = np.ascontiguousarray(log_likelihood)
     values.partition(tail_length)
     values[:, :tail_length].sort()
-    log_range = values.max(axis=1) - values[:, 0]
-    weights = compute_exp(values[:, :1] - values)  # The largest is 1, and the tail comes first.
-    tail, cutoff = weights[:, :tail_length], weights[:, tail_length, None]
+    maximum = values.max(axis=1)
+    bulk_weight, mean_likelihood = _sum_exponentials(values, maximum, tail_length)
+    weights = np.exp(values[:, :1] - values[:, : tail_length + 1])  # The largest is 1.
+    tail, cutoff = weights[:, :-1], weights[:, -1:]
     k, scale = _fit_generalized_pareto(tail - cutoff)
     log_survival = np.log((np.arange(tail_length) + 0.5) / tail_length)
     quantiles = cutoff + scale * np.expm1(-k * log_survival) / k
     smoothed = np.where(np.isfinite(k), np.minimum(quantiles, 1.0), tail)
     # Each weight that is not smoothed cancels its own likelihood.
     numerator = values.shape[1] - tail_length + (smoothed / tail).sum(axis=1)
-    denominator = weights[:, tail_length:].sum(axis=1) + smoothed.sum(axis=1)
+    denominator = bulk_weight + smoothed.sum(axis=1)
     elpd_loo = values[:, 0] + np.log(numerator / denominator)
     # A likelihood ratio that overflows gives k = ∞, which requests a refit.
     k = np.where(np.isfinite(k[:, 0] + elpd_loo), k[:, 0], np.inf)
-    has_no_tail = log_range < math.log(_NEGLIGIBLE_WEIGHT_RATIO)
+    has_no_tail = maximum - values[:, 0] < math.log(_NEGLIGIBLE_WEIGHT_RATIO)
     k[(k > compute_k_threshold(values.shape[1])) & has_no_tail] = 0.0
-    return np.array([elpd_loo, compute_log_mean_exp(values), k])
+    return np.array([elpd_loo, maximum + np.log(mean_likelihood), k])
+
+
+@compile_kernel
+def _sum_exponentials(values: FloatArray, maximum: FloatArray, tail_length: int) -> FloatArray:
+    """Return each row's total weight outside its tail, and its mean likelihood over the largest.
+
+    NumPy would allocate several arrays of the size of `values`, which doubles the time of `loo`.
+    """
+    sums, exponentials = np.empty((2, len(values))), np.empty(values.shape[1])
+    for i, row in enumerate(values):
+        fill_exp(row[0] - row, exponentials)
+        sums[0, i] = exponentials[tail_length:].sum()
+        fill_exp(row - maximum[i], exponentials)
+        sums[1, i] = exponentials.mean()
+    return sums
 
 
 def _fit_generalized_pareto(excess: FloatArray) -> tuple[FloatArray, FloatArray]:
