@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from jeffreys_t import priors
 from jeffreys_t.api import check_propriety, fit, load
 from jeffreys_t.guard import ImproperPosteriorError, ProprietyReport
-from jeffreys_t.plots import plot_coefficients
+from jeffreys_t.plots.forest import plot_coefficients
 from jeffreys_t.results.fit import Fit
 from jeffreys_t.results.table import build_table
 from jeffreys_t.simulation import coverage_study

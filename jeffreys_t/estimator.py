@@ -28,10 +28,11 @@ except ModuleNotFoundError as error:
     error.add_note('StudentTRegressor needs scikit-learn: pip install "jeffreys_t[sklearn]".')
     raise
 
-_ALIAS_TOLERANCE = 1e-7  # Of a feature's residual norm relative to its norm, as in R's lm.
+# A feature is aliased if its residual norm is below this fraction of its norm, as in R's lm.
+_ALIAS_TOLERANCE = 1e-7
 _CONSTANT_TOLERANCE = 1e-14
 _DTYPES = [np.float64, np.float32]  # Any other is cast to the first.
-_CENTER_DF = 5  # Of the multivariate t that is fitted to the draws, which may have no mean.
+_CENTER_DF = 5  # A multivariate t is fitted to the draws, because they may have no mean.
 
 
 class StudentTRegressor(RegressorMixin, BaseEstimator):

@@ -145,9 +145,10 @@ class StudentT(Family):
         nu = self.get_nu(shape)
         factor = np.sqrt(1 + 2 / nu)
         tilted_shape = {**shape, "nu": nu + 2, "mode": self.compute_mode(shape) * factor}
-        arguments = z * factor, below * factor, above * factor, tilted_shape
-        tilted = FAMILIES[self.name if self.has_heavy_tails else "t"]().compute_log_interval(
-            *arguments
+        # A family with a fixed ν would ignore the ν in `tilted_shape`.
+        tilted_family = SkewT() if isinstance(self, SkewT) else StudentT()
+        tilted = tilted_family.compute_log_interval(
+            z * factor, below * factor, above * factor, tilted_shape
         )
         return np.exp(tilted - self.compute_log_interval(z, below, above, shape))
 
@@ -221,9 +222,8 @@ class SkewT(StudentT):
         side = np.where(probability < (1 - shape["skew"]) / 2, -1.0, 1.0)
         scale = _select_scale(side, shape)
         tail = np.where(side < 0, probability, 1 - probability)
-        return self.compute_mode(shape) - side * scale * super().compute_quantile(
-            tail / scale, shape
-        )
+        distance = -scale * super().compute_quantile(tail / scale, shape)
+        return self.compute_mode(shape) + side * distance
 
     def compute_latent_weight(self, z: FloatArray, shape: Shape) -> FloatArray:
         return super().compute_latent_weight(self._map_to_symmetric(z, shape), shape)

@@ -19,7 +19,7 @@ from jeffreys_t.regression import Regression
 from jeffreys_t.regression_spec import NuMin
 from jeffreys_t.sampling.convergence import has_converged
 from jeffreys_t.sampling.settings import SamplerSettings
-from jeffreys_t.stats.labels import ParameterLabels
+from jeffreys_t.stats.expressions import ParameterLabels
 from jeffreys_t.stats.summary import summarize_posterior
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.progress import show_progress_bar, track_progress

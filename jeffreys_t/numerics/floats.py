@@ -5,8 +5,8 @@ from numpy.typing import ArrayLike
 
 from jeffreys_t.utils.typing import FloatArray
 
-_POWERS_OF_TEN = np.array([float(10**k) for k in range(23)])  # Those that are exact in float64.
-_WIDENING_CHUNK_SIZE = 2**14  # Keeps the temporary arrays in the CPU cache.
+_POWERS_OF_TEN = np.array([float(10**k) for k in range(23)])  # These are exact in float64.
+_WIDENING_CHUNK_SIZE = 2**14  # This keeps the temporary arrays in the CPU cache.
 
 
 def widen_floats(array: ArrayLike) -> FloatArray:

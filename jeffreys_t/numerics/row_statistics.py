@@ -1,9 +1,26 @@
-"""Statistics of each row of an array (rows, draws)."""
+"""Statistics of each row of an array (rows, draws), and threaded passes over its chunks."""
+
+from collections.abc import Callable
 
 import numpy as np
 
+from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.numerics.simd_math import compute_exp
+from jeffreys_t.utils.threads import map_in_threads
 from jeffreys_t.utils.typing import FloatArray
+
+_CHUNK_SIZE = 2**17  # This many rows × draws fit in the CPU cache.
+
+
+def map_row_chunks(
+    function: Callable[[slice], FloatArray],
+    row_count: int,
+    draw_count: int,
+    label: str,
+) -> FloatArray:
+    """Apply `function` to consecutive slices of the rows, and concatenate along the last axis."""
+    row_slices = list(iter_row_slices(row_count, draw_count, _CHUNK_SIZE))
+    return np.concatenate(map_in_threads(function, row_slices, label), axis=-1)
 
 
 def compute_row_quantiles(values: FloatArray, probabilities: FloatArray) -> FloatArray:

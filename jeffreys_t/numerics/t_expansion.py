@@ -13,10 +13,10 @@ from jeffreys_t.utils.jit import compile_simd
 from jeffreys_t.utils.typing import FloatArray
 
 _TERM_COUNT = 8
-# In units of the shortest length on which any log density changes by 1. At this radius the relative
-# error of a term is below 1e-6, and the draws are mostly far inside it.
+# The radius is in units of the shortest length on which any log density changes by 1. There the
+# relative error of a term is below 1e-6, and the draws are mostly far inside it.
 _RADIUS = 0.25
-_STEP_TOLERANCE, _MAX_ITERATIONS = 1e-3, 4  # Newton's method, in units of the radius.
+_STEP_TOLERANCE, _MAX_ITERATIONS = 1e-3, 4  # Newton steps are in units of the radius.
 
 
 @np.errstate(all="ignore")  # An infinite quantile gives a radius of NaN, which no row is within.

@@ -24,7 +24,8 @@ from jeffreys_t.utils.jit import compile_kernel, compile_simd
 from jeffreys_t.utils.typing import FloatArray
 
 _DEGREE = 14
-_NODES = -np.cos(np.arange(_DEGREE + 1) * np.pi / _DEGREE)  # Includes ±1, for continuity at z = 0.
+# The nodes include ±1, which makes the CDF continuous at z = 0.
+_NODES = -np.cos(np.arange(_DEGREE + 1) * np.pi / _DEGREE)
 _TO_POWERS = np.linalg.inv(np.vander(_NODES))
 # Row indices of the component table. The polynomial comes last, highest power first.
 _INVERSE_SCALE, _TAIL_START, _POWER, _SKEW, _MODE_DENSITY, _POLYNOMIAL = range(6)
@@ -33,7 +34,7 @@ _INVERSE_SCALE, _TAIL_START, _POWER, _SKEW, _MODE_DENSITY, _POLYNOMIAL = range(6
 _STEP_TOLERANCE = 2e-3
 # With a radius below this many SDs of the locations, some draw would be outside it.
 _MIN_RADIUS_RATIO = 3.0
-# In units of the median σ. Not far outside these limits, u² overflows.
+# These limits are in units of the median σ. Not far outside them, u² overflows.
 _MIN_SCALE, _MAX_DISTANCE = 1e-30, 1e110
 
 _LOG_SERIES = tuple(2 / k for k in range(11, 0, -2))
@@ -185,9 +186,8 @@ def _sum_components(
     and density derivatives, and the largest inverse curvature length.
     """
     below_count = tails = density = derivative = 0.0
-    curvature: Any = (
-        0  # Bit patterns sort as positive floats do, and an integer maximum vectorizes.
-    )
+    # Bit patterns sort as positive floats do, and an integer maximum vectorizes.
+    curvature: Any = 0
     for s in range(len(locations)):
         sign = math.copysign(1.0, y - locations[s])
         side_scale = 1 + sign * components[_SKEW, s]

@@ -21,7 +21,7 @@ from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 from jeffreys_t.utils.validation import get_interval_probabilities
 
-_MAX_GRID_SIZE, _MIN_GRID_SIZE = 200, 20  # Half of the points on a curve.
+_MAX_GRID_SIZE, _MIN_GRID_SIZE = 200, 20  # A curve has up to twice this many points.
 _MAX_CURVE_COUNT = 200
 _MAX_DISTINCT_VALUES = 5  # A numeric column in `by` with more is shown at its quartiles.
 
@@ -226,14 +226,13 @@ class Curves:
         """The level in each cell of the grouping factors in `grid`, and of their parents."""
         columns = self.grid.columns
         codes = columns.nesting.add_parent_codes(self.grid.encode_cells(columns.group_names))
-        # The levels of a group term may be in another order than those of `columns`.
-        return {
-            term.factor: term.level_indices[find_first_rows(columns.encode_values(term.factor))][
-                codes[term.factor]
-            ]
-            for term in self.fit.observations.groups
-            if term.factor in codes and term.factor in columns.group_names
-        }
+        level_indices = {}
+        for term in self.fit.observations.groups:
+            if term.factor in codes and term.factor in columns.group_names:
+                # The levels of a group term may be in another order than those of `columns`.
+                first_rows = find_first_rows(columns.encode_values(term.factor))
+                level_indices[term.factor] = term.level_indices[first_rows[codes[term.factor]]]
+        return level_indices
 
     def _omit_other_groups[T: (NewRows, Observations)](self, rows: T) -> T:
         terms = (

@@ -145,10 +145,8 @@ def plot_residuals(
     if axis is None:
         x, suffix = _draw_quantile_plot(ax, fit, residuals)
     else:
-        x, suffix = (
-            axis.observed + axis.draw_jitter(),
-            _draw_binned_quantiles(ax, fit, residuals, axis),
-        )
+        x = axis.observed + axis.draw_jitter()
+        suffix = _draw_binned_quantiles(ax, fit, residuals, axis)
     utils.draw_observations(ax, fit, x, z, influence)
     if axis is not None:
         axis.format_axis(ax)

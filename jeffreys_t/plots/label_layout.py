@@ -8,7 +8,8 @@ from matplotlib.text import Annotation
 
 from jeffreys_t.utils.typing import FloatArray
 
-_OFFSETS = ((8, 0), (-8, 0), (5, 11), (-5, 11), (5, -11), (-5, -11))  # Points, best first.
+# The offsets are in points, and in order of preference.
+_OFFSETS = ((8, 0), (-8, 0), (5, 11), (-5, 11), (5, -11), (-5, -11))
 
 
 class LabelLayout(Artist):
@@ -24,7 +25,7 @@ class LabelLayout(Artist):
     ) -> None:
         super().__init__()
         self.ax, self.labels, self.markers = ax, labels, markers
-        self.radii = radii  # Of the markers, in points.
+        self.radii = radii  # The radius of each marker, in points.
         self.set_in_layout(False)
 
     def draw(self, renderer: RendererBase) -> None:

@@ -76,7 +76,7 @@ def _draw_densities(ax: Axes, nu_prior: TruncatedNuPrior, nu_draws: FloatArray) 
         prior_density /= prior_density.sum() * bin_width
         label = "prior (improper; normalized to this range)"
     ax.plot(grid, prior_density, color=DATA_COLOR, linestyle="--", label=label)
-    # A quantile in place of the maximum, because a prior density may be unbounded.
+    # A quantile replaces the maximum, because a prior density may be unbounded.
     max_density = max(posterior_density.max(), np.quantile(prior_density, 0.98))
     bound_margin = 0.2 if nu_prior.lower else 0.0
     ax.set(xlim=np.exp([edges[0] - bound_margin, right]), ylim=(0, 1.08 * max_density))

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MAX_NUMERIC_LEVELS = 20  # A numeric or date factor with more levels gets a continuous axis.
-_CHARACTER_WIDTH, _ROTATED_LABEL_WIDTH = 0.7, 1.8  # In units of the font size.
-_MAX_JITTER = 0.2  # As a fraction of the spacing of levels.
+_CHARACTER_WIDTH, _ROTATED_LABEL_WIDTH = 0.7, 1.8  # The unit is the font size.
+_MAX_JITTER = 0.2  # The unit is the spacing of levels.
 
 
 @dataclass(frozen=True, eq=False)

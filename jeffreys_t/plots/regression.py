@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MAX_LINEAR_IQRS = 50
-_BAR_HALF_WIDTH, _DODGE_WIDTH = 0.3, 0.8  # As fractions of the spacing of levels.
-# Okabe-Ito, without the colour of outliers. With more curves than these, no intervals are drawn.
+_BAR_HALF_WIDTH, _DODGE_WIDTH = 0.3, 0.8  # The unit is the spacing of levels.
+# The palette is Okabe-Ito less the colour of outliers. With more curves, no intervals are drawn.
 _CURVE_COLORS = (MODEL_COLOR, "#009E73", "#CC79A7", "#E69F00", DATA_COLOR, "#56B4E9")
 _CHARACTERS_PER_EM = 1.7
 _MAX_SEARCHED_BARS = 100  # With more, the search for the best position of the legend takes seconds.
@@ -144,11 +144,8 @@ def _label_intervals(ax: Axes, curves: Curves, ci_prob: float) -> None:
 
 def _label_curve(curves: Curves, index: int) -> str:
     if curves.labels.names == [None]:
-        return (
-            "median response"
-            if curves.fit.spec.family.has_mode_coefficients
-            else "linear predictor"
-        )
+        is_mode = curves.fit.spec.family.has_mode_coefficients
+        return "median response" if is_mode else "linear predictor"
     values = curves.labels.to_frame(index=False).astype(object).iloc[index]
     # `legend` omits a label that starts with "_", unless a zero-width space comes first.
     text = ", ".join(_format_setting(name, value) for name, value in values.items())

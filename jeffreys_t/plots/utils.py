@@ -14,17 +14,17 @@ from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# From the Okabe-Ito palette, which colour-blind readers can distinguish.
+# The colours are from the Okabe-Ito palette, which colour-blind readers can distinguish.
 MODEL_COLOR, DATA_COLOR, HIGHLIGHT_COLOR = "#0072B2", "#333333", "#D55E00"
 # Text properties for the user's strings, in which "$" and "_" are not mathematics.
 LITERAL_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 BAND_PROBABILITIES = np.array([0.025, 0.975])
-MAX_LINEAR_IQRS = 10  # For `set_axis_scale` in diagnostic plots.
+MAX_LINEAR_IQRS = 10  # Diagnostic plots pass this to `set_axis_scale`.
 
-_FIGURE_WIDTH, _FIGURE_HEIGHT = 7, 4.4  # Inches.
+_FIGURE_WIDTH, _FIGURE_HEIGHT = 7, 4.4  # The unit is an inch.
 _MAX_LABEL_COUNT, _MAX_LABEL_LENGTH = 10, 40
 _MAX_AVOIDED_MARKERS, _MAX_RANK_COUNT = 500, 600
-_MARKER_RADIUS, _RING_RADIUS = 2.5, 5.5  # Points.
+_MARKER_RADIUS, _RING_RADIUS = 2.5, 5.5  # The unit is a point.
 _MAX_OPAQUE_MARKERS, _MAX_VECTOR_MARKERS = 300, 5000
 _AXIS_MARGINS = np.array([-0.05, 0.05])
 _COMPRESSED_TICK_COUNT = 7

@@ -10,7 +10,7 @@ from scipy import special
 
 from jeffreys_t.conjugate import NormalPosterior
 from jeffreys_t.numerics import student_t
-from jeffreys_t.posterior_distribution.chunks import map_row_chunks
+from jeffreys_t.numerics.row_statistics import map_row_chunks
 from jeffreys_t.posterior_distribution.expression import (
     RELATIONS,
     Expression,
@@ -111,10 +111,8 @@ class ConjugateDistribution(PosteriorDistribution):
         def compute_scales(chunk: slice) -> FloatArray:
             return self.closed_form.compute_marginal_scale(rows.X[chunk], variance_factors[chunk])
 
-        location = rows.X @ self.closed_form.coefficients
-        return location, map_row_chunks(
-            compute_scales, len(location), rows.X.shape[1], "Predicting"
-        )
+        scale = map_row_chunks(compute_scales, len(rows.X), rows.X.shape[1], "Predicting")
+        return rows.X @ self.closed_form.coefficients, scale
 
     def _compute_t_quantiles(
         self, location: FloatArray, scale: FloatArray, probabilities: FloatArray

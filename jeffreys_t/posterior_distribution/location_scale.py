@@ -24,7 +24,7 @@ type Rows = Observations | NewRows
 type Selection = IndexArray | slice
 
 ALL = slice(None)
-# Keeps the squares of a scale that is extrapolated far beyond the data within floating-point range.
+# This keeps the square of a scale finite where it is extrapolated far beyond the data.
 _MAX_LOG_SCALE_RATIO = 200.0
 
 
@@ -32,7 +32,7 @@ _MAX_LOG_SCALE_RATIO = 200.0
 class TermDraws:
     """The draws of one group term."""
 
-    effects: FloatArray  # Of shape (levels, q, draws).
+    effects: FloatArray  # The shape is (levels, q, draws).
     covariance_root: FloatArray  # A with Σ = AAᵀ, of shape (draws, q, q).
 
 
@@ -80,10 +80,8 @@ class LocationScale:
     def shape(self) -> Shape:
         """The draws of the shape parameters, with the mode of the errors under each."""
         pooled = self.draws.pooled
-        return {
-            **pooled,
-            "mode": np.broadcast_to(self.spec.family.compute_mode(pooled), self.draws.size),
-        }
+        mode = np.broadcast_to(self.spec.family.compute_mode(pooled), self.draws.size)
+        return {**pooled, "mode": mode}
 
     @cached_property
     def sigma(self) -> FloatArray:
@@ -160,18 +158,12 @@ class LocationScale:
         """The draws of each of the observations' group terms."""
         groups, pooled = self.spec.observations.groups, self.draws.pooled
         stops = np.cumsum([term.effect_count for term in groups])
-        return tuple(
-            TermDraws(
-                np.ascontiguousarray(effects.T).reshape(len(term.levels), term.column_count, -1),
-                root,
-            )
-            for term, effects, root in zip(
-                groups,
-                np.split(pooled["group_effects"], stops[:-1], axis=1),
-                iter_covariance_roots(groups, pooled),
-                strict=True,
-            )
-        )
+        blocks = np.split(pooled["group_effects"], stops[:-1], axis=1)
+        effects = [
+            np.ascontiguousarray(block.T).reshape(len(term.levels), term.column_count, -1)
+            for term, block in zip(groups, blocks, strict=True)
+        ]
+        return tuple(map(TermDraws, effects, iter_covariance_roots(groups, pooled), strict=True))
 
     def _iter_terms(self, rows: Rows) -> Iterator[tuple[GroupTerm, TermDraws]]:
         if self.spec.observations.groups and rows.groups:

@@ -14,10 +14,13 @@ from scipy import special
 
 from jeffreys_t.conjugate import NormalPosterior
 from jeffreys_t.draws import Draws
-from jeffreys_t.numerics.row_statistics import compute_log_mean_exp, compute_row_quantiles
+from jeffreys_t.numerics.row_statistics import (
+    compute_log_mean_exp,
+    compute_row_quantiles,
+    map_row_chunks,
+)
 from jeffreys_t.numerics.simd_math import compute_exp
 from jeffreys_t.numerics.student_t import LOG_SQRT_TWO_PI
-from jeffreys_t.posterior_distribution.chunks import map_row_chunks
 from jeffreys_t.posterior_distribution.expression import Expression
 from jeffreys_t.posterior_distribution.location_scale import (
     LocationScale,

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.plots.diagnostics import plot_predictive, plot_residuals, plot_weights
-from jeffreys_t.plots.group_effects import plot_group_effects
+from jeffreys_t.plots.forest import plot_group_effects
 from jeffreys_t.plots.nu import plot_nu
 from jeffreys_t.plots.regression import plot_regression
 from jeffreys_t.priors import Prior

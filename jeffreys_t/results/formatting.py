@@ -12,7 +12,7 @@ from jeffreys_t.guard import format_nu_min
 from jeffreys_t.observations import LEFT, RIGHT
 from jeffreys_t.priors import JeffreysRule
 from jeffreys_t.stats.assumptions import check_assumptions
-from jeffreys_t.stats.labels import ParameterLabels
+from jeffreys_t.stats.expressions import ParameterLabels
 from jeffreys_t.stats.summary import summarize_posterior
 from jeffreys_t.utils.messages import format_list
 
@@ -51,7 +51,7 @@ def format_text(fit: FittedModel) -> str:
         )
         for label, text in _describe_details(fit).items()
     ]
-    # Not wrapped, which could split an argument that is to be pasted.
+    # Violations are not wrapped, which could split an argument that is to be pasted.
     details += [f"{_VIOLATION_LABEL + ':':<{_LABEL_WIDTH}}{text}" for text in _list_violations(fit)]
     table, legend = _format_table(fit).to_string(), textwrap.fill(_format_legend(fit), LINE_WIDTH)
     return "\n".join([_format_title(fit), "", table, "", legend, "", *details])

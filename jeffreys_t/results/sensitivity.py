@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.guard import format_nu_min
-from jeffreys_t.plots.sensitivity import plot_sensitivity
+from jeffreys_t.plots.forest import plot_sensitivity
 from jeffreys_t.priors import BY_NAME, Independence, JeffreysRule, Prior, resolve
 from jeffreys_t.regression import Regression
 from jeffreys_t.regression_spec import NuMin, TruncatedNuPrior

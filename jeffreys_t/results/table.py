@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from jeffreys_t.fitted_model import FittedModel
-from jeffreys_t.stats.labels import ParameterLabels
+from jeffreys_t.stats.expressions import ParameterLabels
 from jeffreys_t.stats.r_squared import compute_r2
 from jeffreys_t.stats.summary import summarize_posterior
 from jeffreys_t.utils.progress import track_progress

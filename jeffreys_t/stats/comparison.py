@@ -22,7 +22,8 @@ from jeffreys_t.utils.progress import track_progress
 from jeffreys_t.utils.typing import FloatArray
 
 _LOO_REMEDY = "Use jt.compare, which ranks fits by leave-one-out."
-_MIN_NU_MIN_RATIO = 1.5  # Of the default `higher_nu_min` to the present lower bound.
+# The default `higher_nu_min` is at least this multiple of the present lower bound.
+_MIN_NU_MIN_RATIO = 1.5
 _LINE_WIDTH = 100
 
 
@@ -184,7 +185,7 @@ def _estimate_log_bayes_factor(
     estimates, bounds = [], []
     for fit in (fit_a, fit_b):
         nu_min = higher_nu_min if higher_nu_min and fit.nu_is_unknown else fit.regression.nu_min
-        # Seeded by the prior: the two errors are independent, and swapping the fits only negates.
+        # The prior sets the seed: the errors are independent, and swapping the fits only negates.
         rng = create_refit_rng(fit.spec.prior, nu_min)
         estimates.append(fit.distribution.estimate_log_marginal_likelihood(nu_min, rng))
         bounds.append(nu_min if fit.nu_is_unknown else None)

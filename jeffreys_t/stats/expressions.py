@@ -1,4 +1,4 @@
-"""The parser of expressions and comparisons in a fit's parameters. Text is never executed.
+"""The labels of a fit's parameters, and the parser of expressions. Text is never executed.
 
 formulaic's `LinearConstraints` reads only linear equalities, and splits a label such as
 `a/b` at its operator, so labels are replaced by placeholders and Python's `ast` parses the rest.
@@ -8,22 +8,29 @@ import ast
 import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from jeffreys_t.design.coordinates import list_coordinates
+from jeffreys_t.design.formula import INTERCEPT
+from jeffreys_t.fitted_model import PARAMETER_DIMS
 from jeffreys_t.posterior_distribution.expression import (
     Expression,
     LinearForm,
+    MedianIntercept,
     Operation,
     Parameter,
     apply_function,
     compare_with_zero,
 )
-from jeffreys_t.stats.labels import RESERVED_LABELS, ParameterLabels
+from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.utils.messages import format_list, suggest_name
 
+# These never denote a term, even in a fit that lacks the parameter.
+_RESERVED_LABELS = {"sigma": Parameter("sigma"), "nu": Parameter("nu")}
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 _KEYWORD = "and|or"
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -54,6 +61,47 @@ _RELATIONS: dict[type, Callable[[Any, Any], Any]] = {
 _MAX_LISTED_TERMS = 20
 
 type _Placeholders = dict[str, Parameter]
+
+
+@dataclass(frozen=True)
+class ParameterLabels:
+    """The coefficient of each term, and every other scalar parameter by its label."""
+
+    coefficients: dict[str, Parameter]
+    auxiliary: dict[str, Parameter]
+
+    @classmethod
+    def from_names(cls, terms: Sequence[str], parameter_names: Sequence[str]) -> Self:
+        return cls(
+            {term: Parameter("beta", (k,)) for k, term in enumerate(terms)},
+            {name: Parameter(name) for name in parameter_names if name != "beta"},
+        )
+
+    @classmethod
+    def from_spec(cls, spec: RegressionSpec) -> Self:
+        """Label every scalar but the group effects, of which there may be thousands."""
+        terms, coordinates = spec.observations.terms, list_coordinates(spec.observations)
+        auxiliary: dict[str, Parameter] = {}
+        for name in spec.parameter_names:
+            if name not in PARAMETER_DIMS:
+                auxiliary[name] = Parameter(name)
+            elif name not in ("beta", "group_effects"):
+                prefix = "log_sigma_" if name == "log_sigma" else ""
+                for k, label in enumerate(coordinates[PARAMETER_DIMS[name]]):
+                    auxiliary[prefix + label] = Parameter(name, (k,))
+            is_mode_skew = name == "skew" and spec.family.has_mode_coefficients
+            if is_mode_skew and "sigma" in auxiliary and INTERCEPT in terms:
+                auxiliary[f"median_{INTERCEPT}"] = MedianIntercept(
+                    name, intercept_index=terms.index(INTERCEPT), family=spec.family
+                )
+        return cls(cls.from_names(terms, ()).coefficients, auxiliary)
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        """Every scalar by its label in `summary`. A term with a reserved name is in backticks."""
+        reserved = _RESERVED_LABELS | self.auxiliary
+        quoted = {f"`{k}`" if k in reserved else k: v for k, v in self.coefficients.items()}
+        return quoted | self.auxiliary
 
 
 def parse_expression(text: str, labels: ParameterLabels) -> Expression:
@@ -110,7 +158,7 @@ def _map_spellings(labels: ParameterLabels) -> dict[str, Parameter]:
         if not re.fullmatch(rf"[-+]?{_NUMBER}|{_KEYWORD}|\W*", term)
     }
     quoted = {f"`{term}`": parameter for term, parameter in labels.coefficients.items()}
-    return _GREEK_LABELS | unambiguous | quoted | RESERVED_LABELS | labels.auxiliary
+    return _GREEK_LABELS | unambiguous | quoted | _RESERVED_LABELS | labels.auxiliary
 
 
 def _replace_labels(text: str, labels: ParameterLabels) -> tuple[str, _Placeholders]:

@@ -16,7 +16,7 @@ from jeffreys_t.stats.nesting import LevelCodes, Nesting, find_first_rows
 from jeffreys_t.utils.messages import format_list, suggest_name
 from jeffreys_t.utils.typing import IndexArray
 
-_MAX_DEFAULT_VALUES = 12  # Of a numeric column that indexes a table without `at`.
+_MAX_DEFAULT_VALUES = 12  # A numeric column with more values needs `at` to index a table.
 _MAX_LISTED_NAMES = 20
 
 

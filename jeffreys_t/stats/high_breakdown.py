@@ -23,9 +23,9 @@ _MIN_BONFERRONI_COUNT = 100
 _MAX_ITERATIONS = 30
 # Excluded rows keep this weight, so that a term that only they identify is still defined.
 _EXCLUDED_SQRT_WEIGHT = 1e-5
-# In units of the scale.
+# These are in units of the scale of the inliers.
 _CONVERGENCE_TOLERANCE, _MAX_INITIAL_RESIDUAL = 0.02, 2.5
-_HIGH_LEVERAGE_RATIO = 2  # To the average leverage.
+_HIGH_LEVERAGE_RATIO = 2  # A high leverage is over this multiple of the mean.
 _CONCENTRATION_STEPS, _COVARIANCE_RIDGE = 5, 0.01
 
 
@@ -42,7 +42,7 @@ def detect_outliers(
     The inliers are two-piece normal with `skew`, and their scale is at least `min_scale`.
     """
     X, sqrt_weights, (n, p) = observations.X, observations.sqrt_weights, observations.X.shape
-    distance = compute_robust_distance(X)
+    distance = compute_mahalanobis_distances(X)
     fit = _fit_typical_rows(observations, distance)
     fit.min_scale = np.maximum(fit.min_scale, min_scale)
     is_inlier = (distance <= 1) & (np.abs(fit.residuals) < _MAX_INITIAL_RESIDUAL * fit.scale)
@@ -104,7 +104,7 @@ class _ReweightedFit:
         """Refit, with the square root of each row's weight multiplied by `factors`."""
         response = self.observations.adjusted_response
         sqrt_weights, is_interval = self.observations.sqrt_weights, ~self.observations.is_point
-        # Not updated from the residuals, where an extreme outlier would leave rounding error.
+        # This starts from the response: an extreme outlier leaves rounding error in residuals.
         imputed = response + (self.residuals - self.recorded_residuals) / sqrt_weights
         fitted = self.design.compute_fitted(imputed, sqrt_weights * factors)
         self.recorded_residuals = (response - fitted) * sqrt_weights
@@ -144,7 +144,7 @@ def _compute_truncated_normal_quantiles(
     return np.clip(sign * special.ndtri_exp(log_cdf), lower, upper)
 
 
-def compute_robust_distance(X: FloatArray) -> FloatArray:
+def compute_mahalanobis_distances(X: FloatArray) -> FloatArray:
     """Return robust Mahalanobis distances, scaled so that 1 is the 97.5% point of normal rows.
 
     Indicators and other columns that are mostly one value have no robust scale, and are skipped.

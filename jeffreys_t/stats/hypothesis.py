@@ -17,12 +17,12 @@ from jeffreys_t.posterior_distribution.expression import (
     iter_nodes,
 )
 from jeffreys_t.stats.expressions import (
+    ParameterLabels,
     describe_missing_term,
     join_events,
     parse_event,
     parse_expression,
 )
-from jeffreys_t.stats.labels import ParameterLabels
 from jeffreys_t.stats.summary import ESTIMATE_COLUMNS, estimate_expression
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.validation import get_interval_probabilities

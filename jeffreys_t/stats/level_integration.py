@@ -33,16 +33,11 @@ class LevelIntegrator:
     @cached_property
     def level_sizes(self) -> FloatArray:
         """The row count of each row's level, by (term, row); ∞ where the term does not enter."""
-        return np.array(
-            [
-                np.where(
-                    term.covariates.any(axis=1),
-                    np.bincount(term.level_indices)[term.level_indices],
-                    np.inf,
-                )
-                for term in self.model.spec.observations.groups
-            ]
-        )
+        sizes = []
+        for term in self.model.spec.observations.groups:
+            row_counts = np.bincount(term.level_indices)[term.level_indices]
+            sizes.append(np.where(term.covariates.any(axis=1), row_counts, np.inf))
+        return np.array(sizes)
 
     def compute_log_likelihood(self, row_index: int) -> FloatArray:
         """Return the integrated log likelihood of the observation `row_index` under each draw."""

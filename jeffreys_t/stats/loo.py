@@ -47,9 +47,9 @@ class PointwiseLoo:
 
     elpd_loo: FloatArray  # Log density given the other observations; NaN where it is undefined.
     lpd: FloatArray  # Log density given all observations.
-    pareto_k: FloatArray  # Of the importance weights behind `elpd_loo`.
-    influence_pareto_k: FloatArray  # Of the plain importance weights.
-    refit_mask: BoolArray  # Where `elpd_loo` needs, or came from, a refit.
+    pareto_k: FloatArray  # The k of the importance weights behind `elpd_loo`.
+    influence_pareto_k: FloatArray  # The k before any level is integrated out.
+    refit_mask: BoolArray  # The rows whose `elpd_loo` needs, or came from, a refit.
 
 
 def compute_loo(fit: FittedModel, *, refit: bool = True) -> ELPDDataLOO:

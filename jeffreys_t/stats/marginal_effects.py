@@ -18,7 +18,7 @@ from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.numerics.differentiation import differentiate_rows
 from jeffreys_t.numerics.indicators import combine_codes
 from jeffreys_t.numerics.least_squares import iter_row_slices
-from jeffreys_t.posterior_distribution.chunks import map_row_chunks
+from jeffreys_t.numerics.row_statistics import map_row_chunks
 from jeffreys_t.stats.grid_columns import GridColumns
 from jeffreys_t.stats.reference_grid import (
     Grid,

@@ -17,7 +17,8 @@ from jeffreys_t.utils.validation import check_choice, get_interval_probabilities
 _NORMAL_IQR = 2 * special.ndtri(0.75)
 _COLLINEARITY_TOLERANCE = 1e-9
 _POISSON_HALF_WIDTH, _POISSON_BIN_COUNT = 10, 4000  # The half-width is in standard deviations.
-_MAX_LOG_RATIO = 36.0  # Of the explained to the residual variance; beyond it, R² rounds to 0 or 1.
+# R² rounds to 0 or 1 beyond this log ratio of the explained to the residual variance.
+_MAX_LOG_RATIO = 36.0
 
 
 def compute_r2(fit: FittedModel, ci_prob: float = 0.95, group_effects: str = "fitted") -> pd.Series:
@@ -70,7 +71,7 @@ def _sum_squared_deviations(fit: FittedModel, with_coefficients: bool) -> FloatA
     """Return draws of the weighted sum of squares of Xβ + Zu, or of Zu, about its mean."""
     rows, location_scale = fit.observations, fit.distribution.location_scale
     rows = rows if with_coefficients else replace(rows, X=np.zeros_like(rows.X))
-    # Relative to one row, so that a large mean causes no cancellation.
+    # The sums are relative to one row, so that a large mean causes no cancellation.
     origin, weights = location_scale.compute_location(rows, slice(1)), rows.sqrt_weights**2
     sums = np.zeros((2, fit.draws.size))
     for chunk in iter_row_slices(rows.n, fit.draws.size):

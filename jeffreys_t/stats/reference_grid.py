@@ -62,7 +62,7 @@ class Grid(ABC):
     columns: GridColumns
     axes: dict[str, Axis]  # The columns that index the cells, the last varying fastest.
     fixed: dict[str, Axis]  # The columns that `at` holds at one value.
-    positions: IndexArray  # Of each cell along each of `axes`, with the shape (axes, cells).
+    positions: IndexArray  # Each cell's index along each of `axes`, shaped (axes, cells).
 
     @property
     def cell_count(self) -> int:

@@ -19,7 +19,7 @@ def create_refit_rng(prior: Prior, nu_min: float) -> np.random.Generator:
     else:
         assert isinstance(prior, ContinuousPrior)
         prior_values = prior.log_density(_PROBE_NU_EXCESSES)
-    # Single precision, so that rounding error in the density does not change the seed.
+    # Single precision keeps rounding error in the density from changing the seed.
     with np.errstate(over="ignore"):
         values = np.append([prior.a, prior.lower, nu_min], prior_values).astype(np.float32)
     return np.random.default_rng(_compute_checksum(values))

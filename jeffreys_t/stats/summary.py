@@ -8,15 +8,14 @@ import pandas as pd
 
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.numerics.diagnostics import compute_diagnostics
-from jeffreys_t.numerics.row_statistics import compute_row_quantiles
-from jeffreys_t.posterior_distribution.chunks import map_row_chunks
+from jeffreys_t.numerics.row_statistics import compute_row_quantiles, map_row_chunks
 from jeffreys_t.posterior_distribution.expression import (
     Expression,
     LinearForm,
     Parameter,
     compare_with_zero,
 )
-from jeffreys_t.stats.labels import ParameterLabels
+from jeffreys_t.stats.expressions import ParameterLabels
 from jeffreys_t.utils.typing import FloatArray
 from jeffreys_t.utils.validation import check_choice, get_interval_probabilities
 
@@ -101,7 +100,7 @@ def _collect_diagnostics(fit: FittedModel, parameters: list[Parameter]) -> Float
 
 def get_marginal_distribution(fit: FittedModel, name: str) -> Any:
     """Implement `Fit.get_marginal_distribution`."""
-    from scipy import stats  # Slow to import, and no other call needs it.
+    from scipy import stats  # It is slow to import, and no other call needs it.
 
     if not (posterior := fit.distribution.closed_form):
         raise ValueError(

@@ -28,7 +28,7 @@ from jeffreys_t.utils.blas import limit_blas_threads
 from jeffreys_t.utils.progress import show_progress_bar
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
-_ELLIPSOID_DF = 5  # Of the t that is fitted to the draws, which may have no covariance.
+_ELLIPSOID_DF = 5  # A t is fitted to the draws, because they may have no covariance.
 _MIN_DRAWS_PER_COLUMN = 10
 # The trapezoidal rule in log g. The integrand's width is at least √(2 / columns).
 _MIN_LOG_G, _LOG_G_MARGIN, _LOG_G_STEP = -10.0, 60.0, 0.01
@@ -85,7 +85,7 @@ def _compute_contour_probability(
         statistic = np.square(projection @ posterior.coefficients / posterior.scale).sum() / q
         return float(special.fdtrc(q, posterior.df, statistic))
     values = fit.draws.pooled["beta"] @ projection.T
-    if q == 1:  # Equal tails, as in the credible intervals of `summary`.
+    if q == 1:  # The tails are equal, as in the credible intervals of `summary`.
         fraction = 2 * float(min(np.mean(values > 0), np.mean(values < 0)))
     else:
         # Draws are nearer than 0 to an ellipsoid fitted to them, so each half uses the other's.

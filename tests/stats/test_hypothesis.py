@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jeffreys_t as jt
-from jeffreys_t.stats.expressions import parse_expression
-from jeffreys_t.stats.labels import ParameterLabels
+from jeffreys_t.stats.expressions import ParameterLabels, parse_expression
 from tests.example_fits import FAST_OPTIONS, FIT_OPTIONS, build_frame, get_example_fit
 
 TERMS = [

@@ -25,11 +25,11 @@ from jeffreys_t.utils.typing import FloatArray
 
 _MIN_SCALE_RATIO = 1.3  # It moves the tails of a 90% prediction interval by about 2 points.
 _MAX_TERM_WIDTH = 60
-_MIN_LOG_ARGUMENT = 0.05  # Relative to the median absolute residual.
+_MIN_LOG_ARGUMENT = 0.05  # This multiple of the median absolute residual keeps the log finite.
 # A further term is suggested if its p-value is below, and its share of the variance above, these.
 _SELECTION_LEVEL, _MIN_VARIANCE_FRACTION = 0.01, 0.002
 _MAX_SUGGESTED_TERMS = 8
-_MAX_ATTEMPTS = 3  # To find a formula that the guard accepts.
+_MAX_ATTEMPTS = 3  # This many formulas are tried until the guard accepts one.
 
 
 class _Candidate(NamedTuple):

@@ -16,8 +16,9 @@ from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _MIN_CORRELATION = 0.1  # At it, a 95% interval of a mean covers 92%.
 _FIXED_FACTOR_DISCOUNT = 0.85
-_MAX_SHARED_FRACTION = 0.5  # Of the correlation within levels, the part that holds across them.
-# Of the autocovariance: the most that suggested terms leave, and the least that a second explains.
+# A correlation within levels is curvature if over this fraction of it holds across them.
+_MAX_SHARED_FRACTION = 0.5
+# Suggested terms leave at most the first fraction of the autocovariance; each costs the second.
 _MAX_REMAINING_FRACTION, _TERM_PENALTY = 0.25, 0.05
 
 
@@ -28,7 +29,7 @@ class _SerialScores:
     sequence: RowSequence
     row_indices: IndexArray
     values: FloatArray
-    first_columns: IndexArray  # Of `values`. Each is paired with the next one.
+    first_columns: IndexArray  # The columns of `values` that are paired with the next one.
 
     @classmethod
     def from_sequence(cls, fit: FittedModel, sequence: RowSequence) -> Self:

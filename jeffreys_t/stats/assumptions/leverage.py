@@ -13,7 +13,7 @@ from jeffreys_t.stats.assumptions.sample import (
     build_basis,
     compute_score_p_value,
 )
-from jeffreys_t.stats.high_breakdown import compute_robust_distance
+from jeffreys_t.stats.high_breakdown import compute_mahalanobis_distances
 from jeffreys_t.stats.outliers import tabulate_influence
 from jeffreys_t.utils.messages import format_rows
 from jeffreys_t.utils.typing import FloatArray, IndexArray
@@ -31,7 +31,7 @@ def check_leverage(
     leverage point that the fit downweights leaves no such trend, and is not a violation.
     """
     X = sample.observations.X[:, _select_columns(sample.observations.X)]
-    is_typical = compute_robust_distance(X) <= 1
+    is_typical = compute_mahalanobis_distances(X) <= 1
     scores = special.ndtri(sample.probabilities)[sample.ranks].mean(axis=0)[is_typical]
     basis = build_basis(X[is_typical])
     correlation = min(1.0, float(np.linalg.norm(scores @ basis)) / math.sqrt(len(scores)))

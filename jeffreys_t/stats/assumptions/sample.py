@@ -27,7 +27,7 @@ from jeffreys_t.utils.typing import FloatArray, IndexArray
 _MIN_ROW_COUNT, _MAX_ROW_COUNT, _MAX_DESIGN_CELLS = 1000, 5000, 500_000
 _BLOCK_LENGTH = 10  # Consecutive rows, for the test of independence.
 _MAX_DRAW_COUNT, _MAX_RESIDUAL_CELLS = 256, 40_000
-_IMPUTATION_COST = 10  # Of a rounded or censored row, relative to a point observation.
+_IMPUTATION_COST = 10  # A rounded or censored row costs this many more point observations.
 _MAX_RESIDUAL = 1e100  # Its square does not overflow.
 _RANK_TOLERANCE = 1e-8
 

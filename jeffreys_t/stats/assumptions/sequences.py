@@ -10,16 +10,16 @@ from jeffreys_t.observations import LEFT, RIGHT
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 _MAX_FACTOR_COUNT, _MAX_TIME_COUNT = 3, 2  # The latter is for each factor.
-_MAX_TIED_FRACTION = 0.1  # Of the times within levels.
+_MAX_TIED_FRACTION = 0.1  # A column with more ties within levels is not a time.
 _MIN_PANEL_LEVEL_COUNT = 10
-_GRID_TOLERANCE = 0.1  # Relative to the smallest step.
+_GRID_TOLERANCE = 0.1  # The tolerance is relative to the smallest step.
 # The fraction of the changes between adjacent rows that have the same sign in a sorted column.
 _MIN_SORTED_FRACTION = 0.85
 _MIN_LIMIT_FRACTION = 0.25
 _MIN_CELL_PAIR_FRACTION = 0.25  # Cells with fewer of the pairs may be sorted by chance.
 
 
-class Factor(NamedTuple):
+class RowPartition(NamedTuple):
     """A partition of the rows. An empty `label` stands for the whole table as one level."""
 
     label: str
@@ -30,7 +30,7 @@ class Factor(NamedTuple):
 class RowSequence(NamedTuple):
     """The rows of each level of `factor`, sorted by the column `time_name`, or else by position."""
 
-    factor: Factor
+    factor: RowPartition
     time_name: str | None
     order: IndexArray
     is_pair: BoolArray  # Whether each row of `order` and the next are consecutive in one level.
@@ -44,7 +44,7 @@ def list_sequences(fit: FittedModel, sample_indices: IndexArray) -> list[RowSequ
     """
     n, factors, columns = fit.observations.n, _list_factors(fit), _read_ordered_columns(fit)
     sequences: dict[bytes, RowSequence] = {}
-    for factor in [Factor("", np.zeros(n, np.intp)), *factors[:_MAX_FACTOR_COUNT]]:
+    for factor in [RowPartition("", np.zeros(n, np.intp)), *factors[:_MAX_FACTOR_COUNT]]:
         for name, is_uneven in [(None, False), *_select_times(factor, columns, sample_indices)]:
             times = np.arange(n, dtype=float) if name is None else columns[name]
             order = np.lexsort((times, factor.level_indices))
@@ -55,31 +55,31 @@ def list_sequences(fit: FittedModel, sample_indices: IndexArray) -> list[RowSequ
     return list(sequences.values())
 
 
-def _list_factors(fit: FittedModel) -> list[Factor]:
+def _list_factors(fit: FittedModel) -> list[RowPartition]:
     """Return the grouping factors and then the fixed ones, each by decreasing number of levels."""
     encoding, observations = fit.regression.design.encoding, fit.observations
-    factors = {t.factor: Factor(t.factor, t.level_indices, True) for t in observations.groups}
+    factors = {t.factor: RowPartition(t.factor, t.level_indices, True) for t in observations.groups}
     for term, column_slice in encoding.term_slices.items():
         if term and all(encoding.variables[atom].is_categorical for atom in term):
             columns, label = observations.X[:, column_slice], ":".join(a.label for a in term)
             hashes = columns @ np.random.default_rng(0).random(columns.shape[1])
-            factors.setdefault(label, Factor(label, pd.factorize(hashes.round(12))[0]))
+            factors.setdefault(label, RowPartition(label, pd.factorize(hashes.round(12))[0]))
     return sorted(factors.values(), key=lambda x: (not x.is_grouping, -x.level_indices.max()))
 
 
 def _read_ordered_columns(fit: FittedModel) -> dict[str, FloatArray]:
     """Return the model's numbers, dates and ordered categoricals, including factors."""
-    return {
-        name: (column if column.dtype.kind in "iuf" else column.rank(method="dense")).to_numpy(
-            float
-        )
-        for name, column in fit.regression.design.list_columns().items()
-        if column.dtype.kind in "iufmM" or getattr(column.dtype, "ordered", False)
-    }
+    columns = {}
+    for name, column in fit.regression.design.list_columns().items():
+        if column.dtype.kind in "iuf":
+            columns[name] = column.to_numpy(float)
+        elif column.dtype.kind in "mM" or getattr(column.dtype, "ordered", False):
+            columns[name] = column.rank(method="dense").to_numpy(float)
+    return columns
 
 
 def _select_times(
-    factor: Factor, columns: dict[str, FloatArray], rows: IndexArray
+    factor: RowPartition, columns: dict[str, FloatArray], rows: IndexArray
 ) -> list[tuple[str, bool]]:
     """Return the columns that order the `rows` of each level, and whether each is uneven.
 
@@ -101,7 +101,10 @@ def _select_times(
 
 
 def _follows_response(
-    fit: FittedModel, sequence: RowSequence, factors: list[Factor], columns: dict[str, FloatArray]
+    fit: FittedModel,
+    sequence: RowSequence,
+    factors: list[RowPartition],
+    columns: dict[str, FloatArray],
 ) -> bool:
     """Return whether the rows are sorted by the response or by its censoring.
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jeffreys_t.posterior_distribution.chunks import map_row_chunks
+from jeffreys_t.numerics.row_statistics import map_row_chunks
 from jeffreys_t.utils.threads import map_in_threads
 
 
