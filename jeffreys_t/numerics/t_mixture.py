@@ -32,6 +32,8 @@ _INVERSE_SCALE, _TAIL_START, _POWER, _SKEW, _MODE_DENSITY, _POLYNOMIAL = range(6
 # Halley's method cubes the error, so iteration stops after a step this short relative to the
 # curvature length of the nearest component.
 _STEP_TOLERANCE = 2e-3
+# Far in a light tail the density changes on a shorter length, so Halley's term must be small too.
+_MAX_CORRECTION = 0.01
 # With a radius below this many SDs of the locations, some draw would be outside it.
 _MIN_RADIUS_RATIO = 3.0
 # These limits are in units of the median σ. Not far outside them, u² overflows.
@@ -228,8 +230,10 @@ def _solve_quantile(
         excess = (below_count - p * len(locations)) + tails  # This order avoids cancellation.
         low, high = (y, high) if excess < 0 else (low, y)
         step = -excess / density
-        has_converged = abs(step) * curvature < _STEP_TOLERANCE
         correction = step * (derivative / density) / 2
+        has_converged = (
+            abs(step) * curvature < _STEP_TOLERANCE and abs(correction) < _MAX_CORRECTION
+        )
         if abs(correction) < 0.5:
             step /= 1 + correction
         if has_converged or y + step == y:
