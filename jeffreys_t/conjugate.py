@@ -10,10 +10,7 @@ from scipy import sparse, special
 
 from jeffreys_t.draws import Draws
 from jeffreys_t.families import check_builtin_family
-from jeffreys_t.numerics.factor_design import FactorDesign
-from jeffreys_t.numerics.least_squares import (
-    iter_row_slices,
-)
+from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.numerics.student_t import LOG_SQRT_TWO_PI
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import FloatArray
@@ -43,7 +40,7 @@ class NormalPosterior:
         observations = spec.observations
         X, y = observations.X, observations.adjusted_response
         sqrt_weights = observations.sqrt_weights
-        design = FactorDesign.from_matrix(X)
+        design = observations.factor_design
         coefficients, factor = design.solve_least_squares(y, sqrt_weights)
         # One step of iterative refinement undoes the cancellation from a large mean of y.
         residuals = y - X @ coefficients

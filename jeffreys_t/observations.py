@@ -9,8 +9,13 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from jeffreys_t.group_terms import GroupTerm
-from jeffreys_t.numerics.absorption import Absorption, absorb_largest_factor
-from jeffreys_t.numerics.indicators import MIN_LARGE_FACTOR_COLUMNS, Factor, find_factors
+from jeffreys_t.numerics.factor_design import MIN_FACTOR_COLUMNS, FactorDesign
+from jeffreys_t.numerics.indicators import (
+    MIN_LARGE_FACTOR_COLUMNS,
+    Factor,
+    find_constant_combination,
+    find_factors,
+)
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 LEFT, RIGHT = -1, 1
@@ -83,12 +88,29 @@ class Observations:
         return find_factors(self.X)
 
     @cached_property
-    def absorption(self) -> Absorption | None:
-        """X with its largest factor as level indices, if that factor is large."""
-        if self.p < MIN_LARGE_FACTOR_COLUMNS or not self.factors:
+    def factor_design(self) -> FactorDesign:
+        """X in the form that is fastest for least squares."""
+        return FactorDesign.from_matrix(
+            self.X, self.factors if self.p >= MIN_FACTOR_COLUMNS else []
+        )
+
+    @cached_property
+    def absorption(self) -> FactorDesign | None:
+        """X with an intercept for each level of a large factor, if X spans the constant."""
+        if (
+            self.p < MIN_LARGE_FACTOR_COLUMNS
+            or self.factor_design.level_count < MIN_LARGE_FACTOR_COLUMNS
+        ):
             return None
-        is_large = len(self.factors[0].columns) >= MIN_LARGE_FACTOR_COLUMNS
-        return absorb_largest_factor(self.X, self.factors) if is_large else None
+        constant = find_constant_combination(self.X, self.factors)
+        return None if constant is None else self.factor_design.absorb_constant(constant)
+
+    @property
+    def compact_X(self) -> FloatArray:
+        """X, with one column of level indices in place of an absorbed factor."""
+        if self.absorption is None:
+            return self.X
+        return np.column_stack([self.absorption.other_X, self.absorption.level_indices])
 
     def list_matrices(self) -> list[tuple[FloatArray, tuple[str, ...]]]:
         """Return X, the covariates of each group term and any W, each with its column names."""

@@ -3,7 +3,6 @@
 import math
 
 from jeffreys_t.guard import messages
-from jeffreys_t.guard.exact_fit.bounds import Hyperplane
 from jeffreys_t.guard.findings import Singularity
 from jeffreys_t.guard.rule import ProprietyRule
 from jeffreys_t.priors import ContinuousPrior
@@ -19,11 +18,10 @@ class ConstantScaleRule(ProprietyRule):
         return has_conditions and not self.observations.groups
 
     def find_perfect_fit(self) -> Singularity | None:
-        hyperplane = self.exact_fit_bounds.perfect_fit
-        return self._build_singularity(hyperplane) if hyperplane else None
+        return self.exact_fit_bounds.perfect_fit
 
     def find_singularities(self) -> list[Singularity]:
-        return [self._build_singularity(self.exact_fit_bounds.worst_hyperplane)]
+        return [self.exact_fit_bounds.worst_hyperplane]
 
     def certify_propriety(self, nu: float) -> bool:
         # The ν* of a recession cone is at most its dimension.
@@ -65,12 +63,3 @@ class ConstantScaleRule(ProprietyRule):
     def nu_exponent_at_zero(self) -> float:
         assert isinstance(self.spec.prior, ContinuousPrior)
         return self.spec.prior.power_at_lower
-
-    def _build_singularity(self, hyperplane: Hyperplane) -> Singularity:
-        return Singularity(
-            hyperplane.threshold,
-            hyperplane.violation_count,
-            hyperplane.exact_fit_count,
-            hyperplane.exact_fit_indices,
-            self.exact_fit_bounds.rank,
-        )

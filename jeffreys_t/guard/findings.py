@@ -4,12 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jeffreys_t.guard.exact_fit.bounds import EMPTY_INDICES
+import numpy as np
+
 from jeffreys_t.guard.exact_fit.sparse_design import ColumnSet
 from jeffreys_t.guard.messages import Message
 from jeffreys_t.guard.report import Verdict
 from jeffreys_t.utils.typing import IndexArray
 
+EMPTY_INDICES = np.empty(0, np.intp)
 # ν* from which a bound on ν excludes heavy tails: 2, less rounding error. "auto" sets none there.
 MAX_AUTOMATIC_THRESHOLD = 2 - 1e-12
 _MIN_NU_MARGIN = 0.1
@@ -58,6 +60,11 @@ class Singularity(NamedTuple):
     diverging_columns: IndexArray = EMPTY_INDICES
     effect_columns: ColumnSet = ()
     unsearched_threshold: float = 0.0
+
+    @property
+    def excess(self) -> int:
+        """The number of exactly fitted observations beyond the rank."""
+        return self.exact_fit_count - self.rank
 
     @property
     def is_recession_cone(self) -> bool:

@@ -9,7 +9,7 @@ from scipy.linalg import qr
 from scipy.linalg.lapack import dtrtri
 
 from jeffreys_t.guard.precision import compute_means, estimate_inherited_errors
-from jeffreys_t.numerics.absorption import Absorption
+from jeffreys_t.numerics.factor_design import FactorDesign
 from jeffreys_t.numerics.least_squares import compute_r_factor, iter_row_slices
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
@@ -59,11 +59,12 @@ def sort_rows(X: FloatArray, y: FloatArray) -> IndexArray:
 
 
 def decompose_rank(
-    X: FloatArray, indices: IndexArray, absorption: Absorption | None = None
+    X: FloatArray, indices: IndexArray, absorption: FactorDesign | None = None
 ) -> RankDecomposition:
     """Decompose `X[indices]`, by contrasts within levels if `X` has an `absorption`."""
     if absorption is None:
         return _decompose_rows(X, indices, indices[:0])
+    assert absorption.transform is not None
     anchors, other_X = absorption.find_anchors(indices), absorption.other_X
     pairs = absorption.pair_with_anchors(indices, anchors)
     # A random sample would miss the small levels of another factor.
@@ -115,7 +116,7 @@ def complete_basis(
     X: FloatArray,
     indices: IndexArray,
     full: RankDecomposition,
-    absorption: Absorption | None = None,
+    absorption: FactorDesign | None = None,
 ) -> IndexArray:
     """Return a minimal set of rows that raises the rank of `X[indices]` to `full.rank`."""
     added = indices[:0]
@@ -133,7 +134,7 @@ def complete_basis(
 
 
 def select_greedy_basis(
-    X: FloatArray, order: IndexArray, absorption: Absorption | None = None
+    X: FloatArray, order: IndexArray, absorption: FactorDesign | None = None
 ) -> IndexArray:
     """Return each row in `order` that is linearly independent of those before it.
 

@@ -23,7 +23,7 @@ from jeffreys_t.numerics.indicators import find_constant_combination
 from jeffreys_t.observations import Observations
 from jeffreys_t.priors import ContinuousPrior, JeffreysRule
 from jeffreys_t.regression_spec import RegressionSpec
-from jeffreys_t.utils.typing import FloatArray, IndexArray
+from jeffreys_t.utils.typing import IndexArray
 
 
 class TauPrior(NamedTuple):
@@ -287,14 +287,7 @@ class ProprietyRule(ABC):
 
     @cached_property
     def sorted_indices(self) -> IndexArray:
-        return sort_rows(self._compact_X, self.observations.adjusted_response)
-
-    @property
-    def _compact_X(self) -> FloatArray:
-        """X, with one column of level indices in place of an absorbed factor."""
-        if (absorption := self.observations.absorption) is None:
-            return self.observations.X
-        return np.column_stack([absorption.other_X, absorption.level_indices])
+        return sort_rows(self.observations.compact_X, self.observations.adjusted_response)
 
     @cached_property
     def rank_decomposition(self) -> RankDecomposition:

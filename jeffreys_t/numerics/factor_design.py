@@ -1,4 +1,8 @@
-"""Products and weighted least squares whose cost does not grow with the levels of a factor."""
+"""A design matrix with its largest factor as level indices, so that the levels cost little.
+
+Least squares eliminates the factor by centering, and the guard by contrasts: differences between
+two rows of one level. Either cost is cubic only in the number of other columns.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -6,16 +10,16 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
-from jeffreys_t.numerics.indicators import find_factors
+from jeffreys_t.numerics.indicators import Factor, find_factors, find_first_rows
 from jeffreys_t.numerics.least_squares import (
     compute_leverages,
     compute_r_factor,
     invert_upper,
     solve_least_squares,
 )
-from jeffreys_t.utils.typing import FloatArray, IndexArray
+from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
-_MIN_FACTOR_COLUMNS = 16  # With fewer, the dense factorization is as fast.
+MIN_FACTOR_COLUMNS = 16  # With fewer, the dense factorization is as fast.
 _MIN_SPARSE_COLUMNS, _MAX_SPARSE_DENSITY = 32, 0.15
 
 
@@ -42,23 +46,72 @@ class _Centering(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FactorDesign:
-    """A design matrix, split into the indicators of its largest factor and the other columns.
+    """Xβ = α[`level_indices`] + `other_X`·γ, with an intercept in α for each of `level_columns`.
 
-    Centering the others within each level eliminates the indicators (Frisch–Waugh–Lovell).
+    A row with the level index `len(level_columns)` has no intercept. That is every row if no
+    factor is eliminated.
     """
 
-    factor_columns: IndexArray  # Empty unless the matrix has a large factor.
-    level_indices: IndexArray  # `len(factor_columns)` in rows without an indicator.
+    level_columns: IndexArray  # The column of X that each entry of α belongs to.
+    level_indices: IndexArray
+    other_columns: IndexArray  # The column of X that each entry of γ belongs to.
     other_X: FloatArray
+    transform: sparse.csr_array | None = None  # β = transform·[α; γ], from `absorb_constant`.
 
     @classmethod
-    def from_matrix(cls, X: FloatArray) -> Self:
-        factors = find_factors(X) if X.shape[1] > _MIN_FACTOR_COLUMNS else []
-        if not factors or len(factors[0].columns) < _MIN_FACTOR_COLUMNS:
-            return cls(np.empty(0, dtype=int), np.zeros(len(X), dtype=int), X)
-        columns = factors[0].columns[: X.shape[1] - 1]  # `other_X` needs at least one column.
-        level_indices = np.minimum(factors[0].level_indices, len(columns))
-        return cls(columns, level_indices, np.delete(X, columns, axis=1))
+    def from_factor(cls, X: FloatArray, factor: Factor | None = None) -> Self:
+        """Return the design of `X` that eliminates `factor`, if there is one."""
+        columns = np.arange(X.shape[1])
+        if factor is None:
+            return cls(columns[:0], np.broadcast_to(0, len(X)), columns, X)
+        other_columns = np.delete(columns, factor.columns)
+        return cls(*factor, other_columns, X.take(other_columns, axis=1))
+
+    @classmethod
+    def from_matrix(cls, X: FloatArray, factors: list[Factor] | None = None) -> Self:
+        """Return the design of `X` that is fastest for least squares, given any known `factors`."""
+        if factors is None:
+            factors = find_factors(X) if X.shape[1] >= MIN_FACTOR_COLUMNS else []
+        is_large = factors and len(factors[0].columns) >= MIN_FACTOR_COLUMNS
+        return cls.from_factor(X, factors[0] if is_large else None)
+
+    @property
+    def level_count(self) -> int:
+        return len(self.level_columns)
+
+    def absorb_constant(self, constant: FloatArray) -> Self:
+        """Return a design of the same span in which every row has an intercept; X·`constant` = 1.
+
+        The reference level's indicator, the constant minus the other indicators, replaces a column.
+        """
+        level_columns, is_kept = self.level_columns, np.ones(len(self.other_columns), bool)
+        transform = sparse.eye_array(len(constant), format="csr")
+        if (self.level_indices == self.level_count).any():
+            replaced, shift = np.flatnonzero(constant)[0], constant.copy()
+            shift[level_columns], shift[replaced] = -1, 0
+            transform += sparse.csr_array(shift[:, None]) @ transform[[replaced]]
+            level_columns = np.append(level_columns, replaced)
+            is_kept = self.other_columns != replaced
+        other_columns, other_X = self.other_columns[is_kept], self.other_X.compress(is_kept, axis=1)
+        transform = transform[:, np.append(level_columns, other_columns)]
+        return type(self)(level_columns, self.level_indices, other_columns, other_X, transform)
+
+    def find_anchors(self, indices: IndexArray) -> IndexArray:
+        """Return, for each level, the first of the rows `indices` in it, or -1 if there is none."""
+        return find_first_rows(self.level_indices, indices, self.level_count + 1)[:-1]
+
+    def pair_with_anchors(self, indices: IndexArray, anchors: IndexArray) -> IndexArray:
+        """Return a pair (row, anchor) for each of `indices` whose level has another anchor.
+
+        A row with no intercept is paired with the origin: a row of zeros with the index n.
+        """
+        row_anchors = np.append(anchors, len(self.other_X))[self.level_indices[indices]]
+        is_paired = (row_anchors >= 0) & (row_anchors != indices)
+        return np.column_stack([indices[is_paired], row_anchors[is_paired]])
+
+    def mark_free_rows(self, indices: IndexArray, anchors: IndexArray) -> BoolArray:
+        """Return a mask of the rows `indices` that have an intercept but no anchor."""
+        return np.append(anchors < 0, False)[self.level_indices[indices]]
 
     def solve_least_squares(
         self, y: FloatArray, sqrt_weights: FloatArray
@@ -70,8 +123,9 @@ class FactorDesign:
         sqrt_totals, means, X = self._center_columns(self.other_X, sqrt_weights)
         _, y_means, y_deviations = self._center_columns(y[:, None], sqrt_weights)
         other_beta, other_F = solve_least_squares(X, y_deviations[:, 0], sqrt_weights)
-        columns, p = self.factor_columns, len(self.factor_columns) + len(other_beta)
-        others, beta, F = np.delete(np.arange(p), columns), np.empty(p), np.zeros((p, p))
+        columns, others = self.level_columns, self.other_columns
+        p = len(columns) + len(others)
+        beta, F = np.empty(p), np.zeros((p, p))
         beta[others], beta[columns] = other_beta, y_means[:-1, 0] - means[:-1] @ other_beta
         F[columns, columns], F[np.ix_(others, others)] = 1 / sqrt_totals, other_F
         F[np.ix_(columns, others)] = -means[:-1] @ other_F
@@ -96,16 +150,15 @@ class FactorDesign:
     def compute_gram_root(self, sqrt_weights: FloatArray) -> FloatArray:
         """Return F with FᵀF = XᵀWX, and at most as many rows as columns."""
         sqrt_totals, means, X = self._center_columns(self.other_X, sqrt_weights)
-        R, level_count = compute_r_factor(X, sqrt_weights), len(sqrt_totals)
+        R, level_count = compute_r_factor(X, sqrt_weights), self.level_count
         root = np.zeros((level_count + len(R), level_count + X.shape[1]))
-        root[np.arange(level_count), self.factor_columns] = sqrt_totals
-        other_columns = np.delete(np.arange(root.shape[1]), self.factor_columns)
-        root[:, other_columns] = np.vstack([sqrt_totals[:, None] * means[:-1], R])
+        root[np.arange(level_count), self.level_columns] = sqrt_totals
+        root[:, self.other_columns] = np.vstack([sqrt_totals[:, None] * means[:-1], R])
         return root
 
     def _center_columns(self, values: FloatArray, sqrt_weights: FloatArray) -> _Centering:
         """Center `values` in each level. Rows without an indicator have a last mean, of 0."""
-        level_count, n = len(self.factor_columns), len(values)
+        level_count, n = self.level_count, len(values)
         if not level_count:
             return _Centering(np.empty(0), np.zeros((1, values.shape[1])), values)
         # Relative to the largest in each level, so that the squares do not all underflow.

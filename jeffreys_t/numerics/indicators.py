@@ -68,6 +68,13 @@ def find_constant_combination(X: FloatArray, factors: Sequence[Factor]) -> Float
     return np.isin(np.arange(X.shape[1]), candidates[0]).astype(float) if candidates else None
 
 
+def find_first_rows(level_indices: IndexArray, order: IndexArray, level_count: int) -> IndexArray:
+    """Return, for each level, the first row in `order` that belongs to it, or -1 for none."""
+    positions = np.full(level_count, len(order))
+    np.minimum.at(positions, level_indices[order], np.arange(len(order)))
+    return np.append(order, -1)[positions]
+
+
 def compute_level_means(
     values: FloatArray, level_indices: IndexArray, weights: FloatArray
 ) -> FloatArray:

@@ -15,14 +15,14 @@ _PANEL_WIDTH, _COLUMN_BLOCK_SIZE = 32, 256
 
 def iter_row_slices(n: int, column_count: int, block_size: int = _BLOCK_SIZE) -> Iterator[slice]:
     """Partition range(n) into slices of about `block_size` entries, at `column_count` per row."""
-    step = max(1, block_size // column_count)
+    step = max(1, block_size // max(column_count, 1))
     return (slice(start, min(start + step, n)) for start in range(0, n, step))
 
 
 def multiply_in_blocks(A: FloatArray, B: FloatArray) -> FloatArray:
     """Return the product of the matrices `A` and `B`."""
     product = np.empty((len(A), B.shape[1]))
-    for row_slice in iter_row_slices(len(A), max(B.size, 1), _MAX_CALL_COST):
+    for row_slice in iter_row_slices(len(A), B.size, _MAX_CALL_COST):
         np.matmul(A[row_slice], B, out=product[row_slice])
     return product
 
@@ -30,7 +30,7 @@ def multiply_in_blocks(A: FloatArray, B: FloatArray) -> FloatArray:
 def compute_gram_matrix(A: FloatArray) -> FloatArray:
     """Return AᵀA."""
     gram = np.zeros((A.shape[1], A.shape[1]))
-    for row_slice in iter_row_slices(len(A), max(gram.size, 1), 2 * _MAX_CALL_COST):
+    for row_slice in iter_row_slices(len(A), gram.size, 2 * _MAX_CALL_COST):
         block = A[row_slice]
         gram += block.T @ block
     return gram
@@ -67,7 +67,7 @@ def compute_r_factor(
     """Return R of the QR decomposition of the weighted rows of `X`, or of [X y]."""
     n, p = X.shape
     R = np.empty((0, p + (y is not None)))
-    for row_slice in iter_row_slices(n, max(p, 1), max(_BLOCK_SIZE, 8 * p * p)):
+    for row_slice in iter_row_slices(n, p, max(_BLOCK_SIZE, 8 * p * p)):
         block = X[row_slice] if y is None else np.column_stack([X[row_slice], y[row_slice]])
         R = update_r_factor(R, block * sqrt_weights[row_slice, None])
     return R

@@ -8,7 +8,6 @@ inliers, in the manner of BACON (Billor, Hadi & Velleman 2000).
 import numpy as np
 from scipy import special
 
-from jeffreys_t.numerics.factor_design import FactorDesign
 from jeffreys_t.numerics.least_squares import (
     compute_leverages,
     invert_upper,
@@ -86,7 +85,7 @@ class _ReweightedFit:
 
     def __init__(self, observations: Observations, factors: FloatArray) -> None:
         self.observations, sqrt_weights = observations, observations.sqrt_weights
-        self.design = FactorDesign.from_matrix(observations.X)
+        self.design = observations.factor_design
         self.bounds = observations.bounds[0] * sqrt_weights, observations.bounds[1] * sqrt_weights
         self.is_uncensored = np.isfinite(self.bounds).all(axis=0)
         self.probabilities = np.random.default_rng(0).random((~observations.is_point).sum())

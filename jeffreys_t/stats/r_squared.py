@@ -49,7 +49,7 @@ def compute_r2(fit: FittedModel, ci_prob: float = 0.95, group_effects: str = "fi
 
 
 def _spans_constant(observations: Observations) -> bool:
-    design, sqrt_weights = FactorDesign.from_matrix(observations.X), observations.sqrt_weights
+    design, sqrt_weights = observations.factor_design, observations.sqrt_weights
     residuals = (1 - design.compute_fitted(np.ones(observations.n), sqrt_weights)) * sqrt_weights
     return bool(np.linalg.norm(residuals) < _COLLINEARITY_TOLERANCE * np.linalg.norm(sqrt_weights))
 

@@ -4,8 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jeffreys_t.numerics.absorption import absorb_largest_factor
-from jeffreys_t.numerics.indicators import compute_level_means, find_factors
+from jeffreys_t.numerics.factor_design import FactorDesign
+from jeffreys_t.numerics.indicators import (
+    compute_level_means,
+    find_constant_combination,
+    find_factors,
+)
 
 
 def encode_levels(levels):
@@ -58,10 +62,12 @@ def test_absorption_is_a_change_of_coefficients(constant):
             large[:, constant != "own levels" :],
         ]
     )
-    absorption = absorb_largest_factor(X, find_factors(X))
+    factors = find_factors(X)
+    combination = find_constant_combination(X, factors)
     if constant is None:
-        assert absorption is None
+        assert combination is None
         return
+    absorption = FactorDesign.from_factor(X, factors[0]).absorb_constant(combination)
     expected = np.hstack([encode_levels(absorption.level_indices), absorption.other_X])
     assert expected.shape == X.shape
     np.testing.assert_allclose(X @ absorption.transform.toarray(), expected)

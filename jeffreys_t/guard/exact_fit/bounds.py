@@ -6,35 +6,21 @@ Propriety therefore requires ν > (s − k − b)/m.
 """
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from jeffreys_t.guard.exact_fit.factor_intervals import FactorIntervals
-from jeffreys_t.guard.exact_fit.factor_ties import FactorTieSearch
 from jeffreys_t.guard.exact_fit.intervals import Conflict, Intervals
 from jeffreys_t.guard.exact_fit.points import PointRows
-from jeffreys_t.guard.exact_fit.standardization import Standardizer
-from jeffreys_t.guard.exact_fit.ties import Tie, TieSearch, is_enumerable
+from jeffreys_t.guard.exact_fit.ties import Tie, TieSearch, is_enumerable, sort_by_size
+from jeffreys_t.guard.findings import EMPTY_INDICES, Singularity
 from jeffreys_t.guard.rank import RankDecomposition, decompose_rank
 from jeffreys_t.observations import Observations
 from jeffreys_t.utils.typing import IndexArray
 
-EMPTY_INDICES = np.empty(0, np.intp)
 THRESHOLD_TOLERANCE = 1e-12  # Thresholds are ratios of small numbers, so closer values are equal.
 _CANDIDATE_COUNT = 3  # Hyperplanes to confirm from each search.
 _SMALL_SAMPLE_SIZE, _SMALL_SAMPLE_CANDIDATE_COUNT = 100, 10
-
-
-@dataclass(frozen=True)
-class Hyperplane:
-    """A hyperplane, the point observations that it fits, and the number that it violates."""
-
-    exact_fit_count: int
-    exact_fit_indices: IndexArray  # Empty unless there are more than every hyperplane can fit.
-    violation_count: float
-    threshold: float  # Propriety requires ν above this value.
 
 
 class ExactFitBounds:
@@ -59,23 +45,18 @@ class ExactFitBounds:
         )
         self.rank = point_decomposition.rank
         self.ties: TieSearch | None = None
-        if observations.absorption and not is_enumerable(len(indices), self.rank):
-            self.ties = FactorTieSearch(observations, indices, point_decomposition, candidate_fits)
-        elif len(indices):
-            self.ties = TieSearch(
-                PointRows(observations, indices, point_decomposition), candidate_fits
-            )
+        if len(indices):
+            # The enumeration of every hyperplane needs the factor's columns.
+            absorption = None if is_enumerable(len(indices), self.rank) else observations.absorption
+            points = PointRows(observations, indices, point_decomposition, absorption)
+            self.ties = TieSearch(points, candidate_fits)
 
     @cached_property
     def intervals(self) -> Intervals:
-        observations, decomposition = self.observations, self.decomposition
-        if observations.absorption:
-            return FactorIntervals(observations, decomposition)
-        standardizer = Standardizer(observations, np.arange(observations.n), decomposition)
-        return Intervals(observations, standardizer, decomposition.rank)
+        return Intervals(self.observations, self.decomposition)
 
     @cached_property
-    def perfect_fit(self) -> Hyperplane | None:
+    def perfect_fit(self) -> Singularity | None:
         """A hyperplane that violates no observation and implies impropriety for every ν, if any."""
         min_excess = self.log_sigma_exponent - THRESHOLD_TOLERANCE
         if self.point_count - self.rank < min_excess or (self.ties and not self.ties.fits_all):
@@ -90,15 +71,14 @@ class ExactFitBounds:
         if isinstance(equation_count, Conflict) or self.point_count - equation_count < min_excess:
             return None
         indices = np.sort(self.ties.points.indices) if self.ties else EMPTY_INDICES
-        return Hyperplane(self.point_count, indices, 0, math.inf)
+        return Singularity(math.inf, 0, self.point_count, indices, self.rank)
 
     @cached_property
-    def worst_hyperplane(self) -> Hyperplane:
+    def worst_hyperplane(self) -> Singularity:
         """The hyperplane with the highest threshold found, given that there is no perfect fit."""
         if self.ties and not self.has_intervals:
             largest = self.ties.find_largest(_CANDIDATE_COUNT)
             indices = largest[0].indices if largest else EMPTY_INDICES
-            indices = indices if len(indices) > self.rank else EMPTY_INDICES
             return self._build_hyperplane(indices, self.point_count - max(len(indices), self.rank))
         ties: list[Tie] = []
         if self.ties:  # A smaller tie has a higher threshold if it violates fewer intervals.
@@ -107,8 +87,8 @@ class ExactFitBounds:
                 ties += self.ties.find_duplicate_ties()
             else:
                 ties = self.ties.find_largest(_CANDIDATE_COUNT)
-        hyperplanes: list[Hyperplane] = []
-        for tie in sorted(ties, key=lambda tie: -len(tie.indices)):
+        hyperplanes: list[Singularity] = []
+        for tie in sort_by_size(ties):
             if len(tie.indices) <= self.rank:
                 break
             worst_case = self._build_hyperplane(tie.indices, self.point_count - len(tie.indices))
@@ -126,11 +106,12 @@ class ExactFitBounds:
             hyperplanes.append(self._build_hyperplane(EMPTY_INDICES, violation_count))
         return max(hyperplanes, key=lambda hyperplane: hyperplane.threshold)
 
-    def _build_hyperplane(self, indices: IndexArray, violation_count: int) -> Hyperplane:
+    def _build_hyperplane(self, indices: IndexArray, violation_count: int) -> Singularity:
         exact_fit_count, violation_count = max(len(indices), self.rank), max(violation_count, 1)
+        indices = indices if exact_fit_count > self.rank else EMPTY_INDICES
         excess = exact_fit_count - self.rank - self.log_sigma_exponent
         threshold = excess / violation_count if abs(excess) > THRESHOLD_TOLERANCE else 0.0
-        return Hyperplane(exact_fit_count, indices, violation_count, threshold)
+        return Singularity(threshold, violation_count, exact_fit_count, indices, self.rank)
 
     def compute_max_exact_count(self, nu: float, interval_violation_count: int = 0) -> int:
         """Return the largest exact fit that leaves the posterior proper for every ν ≥ `nu`."""

@@ -7,7 +7,7 @@ from jeffreys_t.guard.exact_fit.points import PointRows, hash_rows
 from jeffreys_t.guard.exact_fit.search import enumerate_hyperplanes, estimate_enumeration_cost
 from jeffreys_t.guard.precision import ULPS
 from jeffreys_t.numerics.least_squares import iter_row_slices
-from jeffreys_t.utils.typing import IndexArray
+from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 # A sample of this many distinct rows of X beyond its rank shows that the cells are too small.
 _MAX_DISTINCT_EXCESS = 50
@@ -19,7 +19,7 @@ def certify_by_cells(points: PointRows, max_count: int) -> bool:
     A cell is a group of equal rows of X. It has one fitted value, so a hyperplane fits at most
     the rows with its most frequent response.
     """
-    X, sample = points.X, points.decomposition.spanning_indices
+    X, sample = points.observations.compact_X, points.decomposition.spanning_indices
     if len(np.unique(hash_rows(X[sample]))) == len(sample) > points.rank + _MAX_DISTINCT_EXCESS:
         return False
     cells, cell_hashes = pd.factorize(points.x_hashes)
@@ -30,13 +30,18 @@ def certify_by_cells(points: PointRows, max_count: int) -> bool:
     for row_slice in iter_row_slices(points.n, X.shape[1]):
         if (X[points.indices[row_slice]] != X[representatives[cells[row_slice]]]).any():
             return False  # A hash collision.
-    order = np.lexsort([points.y, cells])
-    cells, magnitudes = cells[order], points.standardizer.get_response(points.indices[order])[1]
-    is_new_response = np.diff(points.y[order]) > ULPS * (magnitudes[1:] + magnitudes[:-1])
-    starts = np.flatnonzero(np.append(True, is_new_response | (np.diff(cells) > 0)))
-    cell_maxima = np.zeros(len(cell_hashes), np.intp)
-    np.maximum.at(cell_maxima, cells[starts], np.diff(starts, append=points.n))
-    return int(cell_maxima.sum()) <= max_count
+    errors = ULPS * points.standardizer.get_response(points.indices)[1]
+    return count_modal_responses(cells, points.y, errors) <= max_count
+
+
+def count_modal_responses(cells: IndexArray, y: FloatArray, errors: FloatArray) -> int:
+    """Count the rows whose `y` is the most frequent in their cell, to within `errors`."""
+    order = np.lexsort([y, cells])
+    cells, y, errors = cells[order], y[order], errors[order]
+    is_new_cell = np.append(True, cells[1:] != cells[:-1])
+    is_new_value = is_new_cell | np.append(True, np.diff(y) > errors[1:] + errors[:-1])
+    run_lengths = np.diff(np.flatnonzero(is_new_value), append=len(y))
+    return int(np.maximum.reduceat(run_lengths, np.flatnonzero(is_new_cell[is_new_value])).sum())
 
 
 def certify_by_blocks(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jeffreys_t.guard.exact_fit.search import EXTREME_RESPONSE, RobustFits, find_outliers
-from jeffreys_t.guard.exact_fit.standardization import Table
+from jeffreys_t.guard.exact_fit.subspace import Table
 from jeffreys_t.guard.precision import estimate_storage_errors
 from jeffreys_t.numerics.least_squares import invert_upper, multiply_in_blocks, update_r_factor
 from jeffreys_t.utils.typing import FloatArray, IndexArray

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jeffreys_t.guard.exact_fit.feasibility import maximize_margin
-from jeffreys_t.guard.exact_fit.standardization import Standardizer, Table
-from jeffreys_t.guard.exact_fit.subspace import AffineSubspace
-from jeffreys_t.guard.rank import subsample_indices
+from jeffreys_t.guard.exact_fit.standardization import Standardizer
+from jeffreys_t.guard.exact_fit.subspace import AffineSubspace, Table
+from jeffreys_t.guard.rank import RankDecomposition, subsample_indices
+from jeffreys_t.numerics.indicators import find_first_rows
 from jeffreys_t.numerics.least_squares import update_r_factor
 from jeffreys_t.observations import Observations
 from jeffreys_t.utils.typing import FloatArray, IndexArray
@@ -18,9 +19,9 @@ from jeffreys_t.utils.typing import FloatArray, IndexArray
 # Budgets count operations, not time, so that a verdict is the same on every machine.
 _BLOCK_BUDGET, _VERTEX_BUDGET = 20_000, 300_000
 # Sample sizes, to which a multiple of the rank is added.
-FEASIBILITY_SAMPLE_SIZE, _SUBSPACE_SAMPLE_SIZE, VERTEX_SAMPLE_SIZE = 1000, 500, 300
+_FEASIBILITY_SAMPLE_SIZE, _VERTEX_SAMPLE_SIZE = 1000, 300
 _ERROR_SAFETY_FACTOR = 1e3
-STEP_RELATIVE_ERROR = 1e-12
+_STEP_RELATIVE_ERROR = 1e-12
 _MIN_LOG_DETERMINANT = -20  # The equations of a vertex count as singular below this.
 _JITTER, _VERTEX_TOLERANCE = 1e-6, 1e-9  # In spreads of the response.
 _MAX_STEP_RATIO = 1e4  # To the least-squares step. A farther vertex is too inaccurate to test.
@@ -122,20 +123,49 @@ class Constraints(NamedTuple):
 
 
 class Intervals:
-    """Observations as constraints on β: an equality for a point, inequalities for an interval."""
+    """Observations as constraints on β: an equality for a point, inequalities for an interval.
 
-    def __init__(self, observations: Observations, standardizer: Standardizer, rank: int) -> None:
-        self.indices, self.standardizer, self.rank = np.arange(observations.n), standardizer, rank
-        self.below, self.above = (
-            limit / self.standardizer.spread[-1] for limit in observations.bounds
+    A level of an absorbed factor has a feasible intercept if and only if each pair of its rows has
+    one (Fourier–Motzkin elimination). The constraints are therefore those of contrasts.
+    """
+
+    def __init__(self, observations: Observations, decomposition: RankDecomposition) -> None:
+        self.indices = np.arange(observations.n)
+        self.standardizer = Standardizer(
+            observations, self.indices, decomposition, observations.absorption
         )
-        widths = self.above - self.below
-        self.bounded_indices = np.flatnonzero(np.isfinite(widths))
-        self.rounded_indices = self.bounded_indices[widths[self.bounded_indices] > 0]
+        self.design, self.rank = self.standardizer.design, len(self.standardizer.columns)
+        # The last entry is that of the origin.
+        self.below, self.above = (
+            np.append(limit / self.standardizer.spread[-1], 0) for limit in observations.bounds
+        )
+        self.widths = (self.above - self.below)[:-1]
+        self.bounded_indices = np.flatnonzero(np.isfinite(self.widths))
+        self.rounded_indices = self.bounded_indices[self.widths[self.bounded_indices] > 0]
 
-    def _build_constraints(self, indices: IndexArray) -> Constraints:
-        table = self.standardizer.build_table(indices)
-        return Constraints(table, self.below[indices], self.above[indices])
+    def _get_limits(self, pairs: IndexArray) -> tuple[FloatArray, FloatArray]:
+        first, second = pairs.T
+        return self.below[first] - self.above[second], self.above[first] - self.below[second]
+
+    def _build_constraints(self, pairs: IndexArray) -> Constraints:
+        return Constraints(self.standardizer.build_contrasts(pairs), *self._get_limits(pairs))
+
+    def _pair_rows(self, indices: IndexArray, anchors: IndexArray) -> IndexArray:
+        """Pair `indices` with their level's row in `anchors`, or else its narrowest interval."""
+        free_indices = indices[self.design.mark_free_rows(indices, anchors)]
+        order = free_indices[self.widths[free_indices].argsort(kind="stable")]
+        anchors = np.maximum(anchors, self.design.find_anchors(order))
+        pairs = self.design.pair_with_anchors(indices, anchors)
+        return pairs[np.isfinite(self._get_limits(pairs)).any(axis=0)]
+
+    def _select_disjoint_pairs(self, indices: IndexArray) -> IndexArray:
+        """Return pairs of the rows `indices` that share no observation."""
+        if not self.design.level_count:
+            return self.standardizer.pair_rows(indices)
+        levels = self.design.level_indices
+        order = indices[levels[indices].argsort(kind="stable")]
+        pairs = order[: len(order) // 2 * 2].reshape(-1, 2)
+        return pairs[levels[pairs[:, 0]] == levels[pairs[:, 1]]]
 
     def count_disjoint_conflicts(self, indices: IndexArray, required_count: int) -> int:
         """Count disjoint infeasible blocks of the bounded rows `indices`, up to `required_count`.
@@ -143,15 +173,13 @@ class Intervals:
         Every hyperplane violates a row of each such block. A block is infeasible if its residual
         sum of squares exceeds the sum of its squared half-widths.
         """
-        p, max_count = self.rank, 0
+        p, max_count, pairs = self.rank, 0, self._select_disjoint_pairs(indices)
         for block_count in (required_count, 2 * required_count):
-            block_count = min(
-                block_count, len(indices) // (p + 2), 1 + _BLOCK_BUDGET // (p + 1) ** 2
-            )
+            block_count = min(block_count, len(pairs) // (p + 2), 1 + _BLOCK_BUDGET // (p + 1) ** 2)
             if block_count == 0 or max_count >= required_count:
                 break
-            block_size = min(len(indices) // block_count, 3 * p + 20 + 200 // block_count)
-            sample = subsample_indices(indices, block_count * block_size)
+            block_size = min(len(pairs) // block_count, 3 * p + 20 + 200 // block_count)
+            sample = subsample_indices(pairs, block_count * block_size)
             table, _, above = self._build_constraints(sample)
             blocks = table.values.reshape(block_size, block_count, -1).swapaxes(0, 1)
             if block_count == 1:  # It may be too wide for one call.
@@ -168,16 +196,39 @@ class Intervals:
         Point observations are equalities. If `may_touch`, so are intervals that are satisfied
         only at a limit; otherwise these are a conflict.
         """
-        point_indices = indices[self.below[indices] == self.above[indices]]
-        sample = np.union1d(
-            point_indices, subsample_indices(indices, FEASIBILITY_SAMPLE_SIZE + 20 * self.rank)
-        )
-        for subset in [sample, indices] if len(sample) < len(indices) else [sample]:
-            solution = self._build_constraints(subset).find_solution(may_touch)
+        point_indices = indices[self.widths[indices] == 0]
+        anchors = self.standardizer.find_anchors(point_indices)
+        free_indices = indices[self.design.mark_free_rows(indices, anchors)]
+        all_pairs = self._pair_rows(indices, anchors)
+        pairs = subsample_indices(all_pairs, _FEASIBILITY_SAMPLE_SIZE + 20 * self.rank)
+        while True:  # Constraint generation: add the pair with the least overlap in each level.
+            solution = self._build_constraints(pairs).find_solution(may_touch)
             if isinstance(solution, Conflict):
-                return Conflict(subset[solution.indices])
-            codimension = solution.codimension
-        return codimension
+                return Conflict(np.intersect1d(pairs[solution.indices], indices))
+            tight_pairs = self._find_tight_pairs(free_indices, solution.beta)
+            extended = np.unique(np.vstack([pairs, all_pairs, tight_pairs]), axis=0)
+            if len(extended) == len(pairs):
+                break
+            pairs = extended
+        if len(tight_pairs) and not may_touch:
+            return Conflict(np.union1d(point_indices, tight_pairs[0]))
+        return solution.codimension + int((anchors >= 0).sum()) + len(tight_pairs)
+
+    def _find_tight_pairs(self, indices: IndexArray, beta: FloatArray) -> IndexArray:
+        """Return, for each level whose intercept has no open range at `beta`, the limiting rows."""
+        table = self.standardizer.build_table(indices)
+        residuals = table.y - table.X @ beta
+        errors = table.error_bounds @ np.abs(np.append(beta, 1))
+        errors += _STEP_RELATIVE_ERROR * np.abs(table.X) @ np.abs(beta)
+        lower = residuals + self.below[indices] + errors
+        upper = residuals + self.above[indices] - errors
+        levels = self.design.level_indices[indices]
+        highest, lowest = (
+            find_first_rows(levels, keys.argsort(kind="stable"), self.design.level_count)
+            for keys in (-lower, upper)
+        )
+        positions = np.column_stack([highest, lowest])[highest != lowest]
+        return indices[positions[lower[positions[:, 0]] >= upper[positions[:, 1]]]]
 
     def certify_violation_count(self, min_count: int) -> bool | None:
         """Test whether every hyperplane violates `min_count` bounded rows; None if inconclusive.
@@ -197,26 +248,59 @@ class Intervals:
             if not isinstance(result, Conflict):
                 return False
             if len(excluded) + 1 < min_count:
-                exclusions += [(*excluded, row) for row in np.unique(result.indices)]
+                exclusions += [(*excluded, row) for row in result.indices]
         return True
 
     def minimize_violations(self, exact_indices: IndexArray) -> int:
         """Search the hyperplanes through `exact_indices` for the smallest violation count."""
-        sample = subsample_indices(exact_indices, 20 * self.rank + _SUBSPACE_SAMPLE_SIZE)
-        subspace = AffineSubspace(self.standardizer.build_table(sample))
-        other_indices = np.delete(self.indices, exact_indices)
-        step = np.zeros(self.rank)
-        if subspace.null_space.size and len(other_indices):
-            sample = subsample_indices(other_indices, 3 * self.rank + VERTEX_SAMPLE_SIZE)
+        subspace, step = self.standardizer.solve_exact_fit(exact_indices), np.zeros(self.rank)
+        anchors = self.standardizer.find_anchors(exact_indices)
+        indices = np.delete(self.indices, exact_indices)
+        if subspace.null_space.size and len(pairs := self._pair_rows(indices, anchors)):
+            sample = subsample_indices(pairs, 3 * self.rank + _VERTEX_SAMPLE_SIZE)
             step = subspace.null_space @ self._build_constraints(sample).find_best_vertex(subspace)
-        beta, violation_count = subspace.beta + step, 0
-        chunks = self.standardizer.iter_approximate_residuals(beta, other_indices)
-        for indices, residuals, error_bounds in chunks:
-            below, above = self.below[indices], self.above[indices]
-            distances = np.maximum(residuals + below, -residuals - above)
-            violation_count += (distances > error_bounds).sum()
-            borderline = self._build_constraints(indices[np.abs(distances) <= error_bounds])
-            _, tolerance = subspace.compute_residuals(borderline.table)
-            tolerance += STEP_RELATIVE_ERROR * np.abs(borderline.table.X) @ np.abs(step)
-            violation_count += borderline.count_violations(beta[None], tolerance)[0]
-        return int(violation_count)
+        pairs = self.design.pair_with_anchors(indices, anchors)
+        free_indices = indices[self.design.mark_free_rows(indices, anchors)]
+        anchored_count = self._count_pair_violations(pairs, subspace, step)
+        return anchored_count + self._count_free_violations(free_indices, subspace, step)
+
+    def _count_pair_violations(
+        self, pairs: IndexArray, subspace: AffineSubspace, step: FloatArray
+    ) -> int:
+        """Count the `pairs` that are violated at `subspace.beta` + `step`."""
+        beta, (first, second) = subspace.beta + step, pairs.T
+        residuals, errors = (np.append(x, 0) for x in self.standardizer.estimate_residuals(beta))
+        residuals, errors = residuals[first] - residuals[second], errors[first] + errors[second]
+        below, above = self._get_limits(pairs)
+        distances = np.maximum(residuals + below, -residuals - above)
+        borderline = self._build_constraints(pairs[np.abs(distances) <= errors])
+        _, tolerance = _compute_residuals(borderline.table, subspace, step)
+        return int(
+            (distances > errors).sum() + borderline.count_violations(beta[None], tolerance)[0]
+        )
+
+    def _count_free_violations(
+        self, indices: IndexArray, subspace: AffineSubspace, step: FloatArray
+    ) -> int:
+        """Count the rows `indices` that are violated at the best intercept for each level."""
+        table = self.standardizer.build_table(indices)
+        residuals, tolerance = _compute_residuals(table, subspace, step)
+        # An interval's limit satisfies a point, but not another interval that only touches it.
+        margins = np.where(self.widths[indices] == 0, 3 * tolerance, -tolerance)
+        lower = residuals + self.below[indices] - margins
+        upper = np.maximum(lower, residuals + self.above[indices] + margins)
+        # Sweep over the limits of each level, counting the intervals that are open.
+        levels = np.tile(self.design.level_indices[indices], 2)
+        order = np.lexsort([np.append(lower, upper), levels])
+        overlaps = np.repeat([1, -1], len(indices))[order].cumsum()
+        starts = np.flatnonzero(np.diff(levels[order], prepend=-1))
+        return len(indices) - int(np.maximum.reduceat(overlaps, starts).sum())
+
+
+def _compute_residuals(
+    table: Table, subspace: AffineSubspace, step: FloatArray
+) -> tuple[FloatArray, FloatArray]:
+    """Return the residuals of `table` at `subspace.beta` + `step`, and their error bounds."""
+    residuals, errors = subspace.compute_residuals(table)
+    step_errors = _STEP_RELATIVE_ERROR * np.abs(table.X) @ np.abs(step)
+    return residuals - table.X @ step, errors + step_errors

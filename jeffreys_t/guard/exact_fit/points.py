@@ -5,8 +5,10 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from jeffreys_t.guard.exact_fit.standardization import Standardizer, Table, round_to_grid
+from jeffreys_t.guard.exact_fit.standardization import Standardizer, round_to_grid
+from jeffreys_t.guard.exact_fit.subspace import Table
 from jeffreys_t.guard.rank import RankDecomposition
+from jeffreys_t.numerics.factor_design import FactorDesign
 from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.observations import Observations
 from jeffreys_t.utils.typing import FloatArray, IndexArray
@@ -20,16 +22,23 @@ class PointRows:
     """The rows `indices` of `observations`, whose rank decomposition is `decomposition`."""
 
     def __init__(
-        self, observations: Observations, indices: IndexArray, decomposition: RankDecomposition
+        self,
+        observations: Observations,
+        indices: IndexArray,
+        decomposition: RankDecomposition,
+        absorption: FactorDesign | None = None,
     ) -> None:
-        self.X, self.indices, self.decomposition = observations.X, indices, decomposition
+        self.observations, self.indices, self.decomposition = observations, indices, decomposition
         self.n, self.rank = len(indices), decomposition.rank
-        self.standardizer = Standardizer(observations, indices, decomposition)
+        self.standardizer = Standardizer(observations, indices, decomposition, absorption)
 
     def shuffle_rows(self, indices: IndexArray) -> tuple[IndexArray, Table]:
         """Return `indices` in a pseudorandom order that depends only on values, and their table."""
         columns = self.decomposition.columns[:_MAX_SORT_COLUMNS]
-        keys = [*self.X[indices][:, columns].T, self.standardizer.get_response(indices)[0]]
+        keys = [
+            *self.observations.X[indices][:, columns].T,
+            self.standardizer.get_response(indices)[0],
+        ]
         shuffled = np.random.default_rng(0).permutation(indices[np.lexsort(keys)])
         return shuffled, self.standardizer.build_table(shuffled).equilibrate_rows()
 
@@ -59,9 +68,9 @@ class PointRows:
     @cached_property
     def x_hashes(self) -> IndexArray:
         """A hash of each row of X."""
-        hashes = np.empty(self.n, np.int64)
-        for row_slice in iter_row_slices(self.n, self.X.shape[1]):
-            hashes[row_slice] = hash_rows(self.X[self.indices[row_slice]])
+        X, hashes = self.observations.compact_X, np.empty(self.n, np.int64)
+        for row_slice in iter_row_slices(self.n, X.shape[1]):
+            hashes[row_slice] = hash_rows(X[self.indices[row_slice]])
         return hashes
 
     @cached_property

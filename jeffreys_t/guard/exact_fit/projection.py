@@ -8,7 +8,7 @@ from scipy.linalg import cho_solve, norm
 from scipy.linalg.lapack import dpstrf
 from scipy.sparse.linalg import lsqr
 
-from jeffreys_t.guard.exact_fit.sparse_design import Factor, SparseDesign
+from jeffreys_t.guard.exact_fit.sparse_design import EffectBlock, SparseDesign
 from jeffreys_t.numerics.least_squares import (
     multiply_in_blocks,
     orthonormalize_columns,
@@ -35,7 +35,7 @@ class Projection:
 
     def __init__(self, design: SparseDesign) -> None:
         self.design, self.has_exact_rank = design, True
-        empty_factor = Factor(np.zeros(design.n, np.intp), 1, np.zeros((design.n, 1)))
+        empty_factor = EffectBlock(np.zeros(design.n, np.intp), 1, np.zeros((design.n, 1)))
         factors = [_orthonormalize_levels(factor) for factor in design.factors] or [empty_factor]
         self._primary = factors[0].build_matrix()
         self._primary_transpose = self._primary.T
@@ -49,6 +49,11 @@ class Projection:
         """The rank of [X Z]."""
         X = self._reduced_table[0] if self.has_exact_rank else self.design.table.X
         return min(self.effect_rank + X.shape[1], self.design.n)
+
+    @property
+    def excess(self) -> int:
+        """The number of rows beyond the rank."""
+        return self.design.n - self.rank
 
     @property
     def residuals(self) -> FloatArray:
@@ -108,7 +113,7 @@ class Projection:
         X = multiply_in_blocks(X, directions[singular_values > tolerance].T)
         return orthonormalize_columns(X), values[:, -1]
 
-    def _factorize_border(self, factors: list[Factor]) -> None:
+    def _factorize_border(self, factors: list[EffectBlock]) -> None:
         border = sparse.hstack([factor.build_matrix() for factor in factors], format="csc")
         overlap = (self._primary_transpose @ border).tocsc()
         squared_norms = border.power(2).sum(axis=0) - overlap.power(2).sum(axis=0)
@@ -142,7 +147,7 @@ def _fit_by_lsqr(
     return y - A @ result[0], result[1] in _LSQR_CONVERGED_CODES
 
 
-def _orthonormalize_levels(factor: Factor) -> Factor:
+def _orthonormalize_levels(factor: EffectBlock) -> EffectBlock:
     """Run Gram–Schmidt on the covariates within each level, and set dependent ones to zero."""
     basis: list[FloatArray] = []
     for column in factor.covariates.T:

@@ -8,8 +8,7 @@ from scipy.linalg.lapack import dgetrf, dgetri
 from scipy.special import gammainc
 
 from jeffreys_t.guard.exact_fit.kernels import MIN_PIVOT, count_exact_fits, maximize_exact_fits
-from jeffreys_t.guard.exact_fit.standardization import Table
-from jeffreys_t.guard.exact_fit.subspace import AffineSubspace
+from jeffreys_t.guard.exact_fit.subspace import AffineSubspace, Table
 from jeffreys_t.numerics.least_squares import (
     compute_gram_matrix,
     multiply_in_blocks,
@@ -66,14 +65,12 @@ def search_hyperplanes(
     columns = np.ascontiguousarray(np.column_stack([Q, fits[0] / scale]).T)
     tolerance = _MIN_TOLERANCE + 2 * float(np.sort(table.error_bounds.sum(axis=1))[n // 2]) / scale
     residual_orders = [np.abs(residuals).argsort() for residuals in fits]
-    guided_starts = [np.append(seed, residual_orders[-1])[:n] for seed in seeds] + residual_orders[
-        ::-1
-    ]
+    guided_starts = [np.append(seed, residual_orders[-1])[:n] for seed in seeds]
+    guided_starts += reversed(residual_orders)
     start_count = budget // (n * p * (20 + p // 2))
     random_starts = rng.integers(n, size=(max(0, start_count - len(guided_starts)), 2 * p))
-    random_starts[::2] = residual_orders[0][
-        random_starts[::2] // 2
-    ]  # Half of the starts use the smaller residuals.
+    # Half of the random starts use the smaller residuals.
+    random_starts[::2] = residual_orders[0][random_starts[::2] // 2]
     if len(outliers := find_outliers(fits[0])) > p:
         random_starts = np.vstack(
             [random_starts, rng.choice(outliers, (start_count // 3 + 1, 2 * p))]
@@ -164,14 +161,21 @@ def is_significant_tie(table: Table, indices: IndexArray) -> bool:
         return True
     subspace = AffineSubspace(table[indices])
     distances = np.abs(subspace.compute_residuals(table)[0])
-    is_other = (
-        np.abs(table.X @ subspace.null_space).sum(axis=1) < _MAX_NULL_PROJECTION
-    )  # Determined by the tie.
+    # The other rows count only if the tie determines their fitted values.
+    is_other = np.abs(table.X @ subspace.null_space).sum(axis=1) < _MAX_NULL_PROJECTION
     is_other[indices] = False
-    others = np.sort(distances[is_other])
-    typical_distance = min(1.0, others[len(others) // 2]) if len(others) else 1.0
     half_width = max(distances[indices].max(), table.error_bounds[indices, -1].min() / 16)
-    expected_count = len(distances) * half_width / max(typical_distance, half_width)
-    return bool(
-        gammainc(len(indices) - subspace.rank, expected_count) < _MAX_FALSE_POSITIVE_RATE
-    )  # A Poisson tail.
+    excess = len(indices) - subspace.rank
+    return is_significant_excess(excess, len(distances), half_width, distances[is_other])
+
+
+def is_significant_excess(
+    excess: int, row_count: int, half_width: float, other_distances: FloatArray
+) -> bool:
+    """Test by a Poisson tail whether chance cannot put `excess` rows within `half_width` of a fit.
+
+    `other_distances` are the absolute residuals of the other rows, in spreads.
+    """
+    typical_distance = min(1.0, np.median(other_distances)) if len(other_distances) else 1.0
+    expected_count = row_count * half_width / max(typical_distance, half_width)
+    return bool(gammainc(excess, expected_count) < _MAX_FALSE_POSITIVE_RATE)

@@ -1,4 +1,4 @@
-"""The design [X Z] of a subset of the group-effect columns, with Z stored by level."""
+"""A design [X Z] in which Z, for group effects and large fixed factors, is stored by level."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,9 +7,11 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
-from jeffreys_t.guard.exact_fit.contrasts import Contrasts
-from jeffreys_t.guard.exact_fit.standardization import Standardizer, Table
+from jeffreys_t.guard.exact_fit.points import PointRows
+from jeffreys_t.guard.exact_fit.standardization import Standardizer
+from jeffreys_t.guard.exact_fit.subspace import Table
 from jeffreys_t.guard.rank import RankDecomposition, decompose_rank
+from jeffreys_t.numerics.indicators import find_factors, find_first_rows
 from jeffreys_t.observations import Observations
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
@@ -22,19 +24,19 @@ _ERROR_BOUND_FACTOR = 8
 type ColumnSet = tuple[tuple[int, int], ...]
 
 
-class Factor(NamedTuple):
+class EffectBlock(NamedTuple):
     """The columns of Z that share one grouping factor."""
 
     level_indices: IndexArray
     level_count: int
     covariates: FloatArray  # Of shape (n, q).
-    is_fixed: bool = False  # Whether the columns are those of X's absorbed factor.
+    is_fixed: bool = False  # Whether the columns are those of a factor in X.
 
     @classmethod
-    def from_levels(cls, level_indices: IndexArray, is_fixed: bool = False) -> Factor:
-        """Return the factor with an intercept for each level."""
+    def from_fixed_factor(cls, level_indices: IndexArray) -> EffectBlock:
+        """Return the block with a fixed intercept for each level."""
         level_count = int(level_indices.max(initial=0)) + 1
-        return cls(level_indices, level_count, np.ones((len(level_indices), 1)), is_fixed)
+        return cls(level_indices, level_count, np.ones((len(level_indices), 1)), is_fixed=True)
 
     @property
     def effect_count(self) -> int:
@@ -64,7 +66,7 @@ class SparseDesign:
     row_indices: IndexArray
     table: Table
     response_spread: float  # The unit of `table.y`.
-    factors: tuple[Factor, ...] = ()  # The one with the most effects is first.
+    factors: tuple[EffectBlock, ...] = ()  # The one with the most effects is first.
 
     @classmethod
     def from_observations(
@@ -75,14 +77,24 @@ class SparseDesign:
         for term in observations.groups:
             keys += [term.covariates[:, -1], term.level_indices]
         if absorption := observations.absorption:
-            indices = np.lexsort([*keys, absorption.level_indices])
-            contrasts = Contrasts(observations, indices, decomposition)
-            standardizer = contrasts.rows.standardizer
-        else:
-            indices = np.lexsort(keys)
-            standardizer = Standardizer(observations, indices, decomposition)
-        table = standardizer.build_table(indices)
-        return cls(observations, indices, table, standardizer.spread[-1])
+            keys.append(absorption.level_indices)
+        indices = np.lexsort(keys)
+        standardizer = Standardizer(observations, indices, decomposition, absorption)
+        return cls(
+            observations, indices, standardizer.build_table(indices), standardizer.spread[-1]
+        )
+
+    @classmethod
+    def from_points(cls, points: PointRows) -> Self:
+        """Return the design of `points`, whose Z has the absorbed factor and X's other factors."""
+        standardizer, indices = points.standardizer, points.indices
+        X = standardizer.design.other_X[:, standardizer.columns]
+        others = [factor for factor in find_factors(X) if len(factor.columns) > 1]
+        levels = [standardizer.design.level_indices, *(factor.level_indices for factor in others)]
+        factors = tuple(EffectBlock.from_fixed_factor(codes[indices]) for codes in levels)
+        columns = [j for factor in others for j in factor.columns]
+        table = standardizer.full_table[indices].delete_columns(columns).add_constant()
+        return cls(points.observations, indices, table, standardizer.spread[-1], factors)
 
     @property
     def n(self) -> int:
@@ -92,6 +104,10 @@ class SparseDesign:
     def tolerances(self) -> FloatArray:
         """The largest residual of each row that is zero to rounding error."""
         return _MIN_TOLERANCE + _ERROR_BOUND_FACTOR * self.table.error_bounds.sum(axis=1)
+
+    def mark_rows(self, row_indices: IndexArray) -> BoolArray:
+        """Return the mask of this design's rows that are among the observations `row_indices`."""
+        return np.isin(self.row_indices, row_indices)
 
     def select_columns(self, columns: ColumnSet) -> Self:
         """Return the design whose Z has `columns`."""
@@ -106,9 +122,11 @@ class SparseDesign:
             table = self._standardize_covariates(np.stack(values, axis=1))
             error_bounds[:, -1] += table.error_bounds.sum(axis=1)
             level_indices = terms[k].level_indices[self.row_indices]
-            factors.append(Factor(level_indices, len(terms[k].levels), table.values))
+            factors.append(EffectBlock(level_indices, len(terms[k].levels), table.values))
         if absorption := self.observations.absorption:
-            factors.append(Factor.from_levels(absorption.level_indices[self.row_indices], True))
+            factors.append(
+                EffectBlock.from_fixed_factor(absorption.level_indices[self.row_indices])
+            )
         factors.sort(key=lambda factor: -factor.effect_count)
         return replace(self, table=Table(self.table.values, error_bounds), factors=tuple(factors))
 
@@ -142,11 +160,9 @@ class SparseDesign:
         """Return the residuals of all rows at the β that fits the rows in `mask` without Z."""
         values = self.table.values
         if absorption := self.observations.absorption:
-            absorption = absorption._replace(
-                level_indices=absorption.level_indices[self.row_indices]
-            )
-            anchors = absorption.find_anchors(np.argsort(~mask, kind="stable"))
-            values = values - values[anchors[absorption.level_indices]]
+            levels = absorption.level_indices[self.row_indices]
+            order = np.argsort(~mask, kind="stable")
+            values = values - values[find_first_rows(levels, order, absorption.level_count)[levels]]
         X, y = values[:, :-1], values[:, -1]
         return y - X @ np.linalg.lstsq(X[mask], y[mask])[0]
 

@@ -9,9 +9,13 @@ from scipy.linalg import qr
 from jeffreys_t.guard.exact_fit.level_modes import fit_level_modes
 from jeffreys_t.guard.exact_fit.points import hash_rows
 from jeffreys_t.guard.exact_fit.projection import Projection
-from jeffreys_t.guard.exact_fit.search import compute_robust_fits, search_hyperplanes
-from jeffreys_t.guard.exact_fit.sparse_design import Factor, SparseDesign
-from jeffreys_t.guard.exact_fit.standardization import Table
+from jeffreys_t.guard.exact_fit.search import (
+    compute_robust_fits,
+    is_significant_excess,
+    search_hyperplanes,
+)
+from jeffreys_t.guard.exact_fit.sparse_design import EffectBlock, SparseDesign
+from jeffreys_t.guard.exact_fit.subspace import Table
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 # Budgets count operations, not time, so that a verdict is the same on every machine.
@@ -36,7 +40,7 @@ def find_exact_rows(projection: Projection, seeds: Sequence[BoolArray]) -> Proje
     if projection.border_rank > MAX_BORDER_RANK:
         starts.append(backfit_robustly(projection))
     elif projection.rank > projection.effect_rank - projection.border_rank:
-        starts += _search_contrasts(design, projection.border_rank > 0, rng)
+        starts += _search_contrasts(projection, rng)
     search = _ModalSearch(design, design.factors if projection.border_rank else design.factors[:1])
     if not projection.border_rank:
         results = [search.run_sweeps(start, [0.0], rng) for start in starts]
@@ -49,22 +53,37 @@ def find_exact_rows(projection: Projection, seeds: Sequence[BoolArray]) -> Proje
     mask = np.abs(max(results, key=search.count_zeros)) <= search.tolerance
     if mask.any() and not projection.has_exact_rank:  # The sweeps construct the fit explicitly.
         return Projection(design.select_rows(mask))
-    return confirm_exact_rows(design, mask)
+    return confirm_exact_rows(projection, mask)
 
 
-def confirm_exact_rows(design: SparseDesign, mask: BoolArray) -> Projection | None:
-    """Return the projection of the rows in `mask` that least squares fits exactly, if any."""
+def confirm_exact_rows(projection: Projection, mask: BoolArray) -> Projection | None:
+    """Return the rows in `mask` that least squares fits exactly, unless they are a coincidence."""
+    design = projection.design
     for _ in range(_MAX_CONFIRMATION_COUNT):
         if not mask.any():
             break
         design = design.select_rows(mask)
-        projection = Projection(design)
-        if (mask := projection.exact_mask).all():
-            return projection
+        fit = Projection(design)
+        if (mask := fit.exact_mask).all():
+            return fit if fit.excess and _is_significant(projection, fit) else None
     return None
 
 
-def subtract_level_modes(factor: Factor, residuals: FloatArray, tolerance: float) -> FloatArray:
+def _is_significant(projection: Projection, fit: Projection) -> bool:
+    """Test whether the exact `fit` repeats responses, or else is too large for a coincidence."""
+    design = fit.design
+    if len(np.unique(design.table.y)) <= fit.rank:
+        return True
+    # Relative to the tolerances, so that the rounding error of an extreme row does not count.
+    half_width = (np.abs(fit.residuals) / design.tolerances).max() * np.median(design.tolerances)
+    half_width = max(half_width, design.table.error_bounds[:, -1].min() / 16)
+    others = np.abs(projection.residuals[~projection.design.mark_rows(design.row_indices)])
+    return is_significant_excess(fit.excess, projection.design.n, half_width, others)
+
+
+def subtract_level_modes(
+    factor: EffectBlock, residuals: FloatArray, tolerance: float
+) -> FloatArray:
     """Return `residuals` less the effects of `factor` that leave the most within `tolerance`."""
     residuals, noise = residuals.copy(), np.zeros(len(residuals))
     fit_level_modes(*_sort_by_level(factor), factor.covariates, residuals, noise, float(tolerance))
@@ -74,7 +93,7 @@ def subtract_level_modes(factor: Factor, residuals: FloatArray, tolerance: float
 class _ModalSearch:
     """Alternates the modal steps of `factors`."""
 
-    def __init__(self, design: SparseDesign, factors: Sequence[Factor]) -> None:
+    def __init__(self, design: SparseDesign, factors: Sequence[EffectBlock]) -> None:
         self.tolerance = float(np.median(design.tolerances))
         self.arguments = [(*_sort_by_level(factor), factor.covariates) for factor in factors]
 
@@ -94,20 +113,21 @@ class _ModalSearch:
         return best
 
 
-def _sort_by_level(factor: Factor) -> tuple[IndexArray, IndexArray]:
+def _sort_by_level(factor: EffectBlock) -> tuple[IndexArray, IndexArray]:
     """Return the row indices in order of level, and the boundaries of the levels in that order."""
     sizes = np.bincount(factor.level_indices)
     return factor.level_indices.argsort(kind="stable"), np.append(0, sizes.cumsum())
 
 
 def sample_contrasts(
-    design: SparseDesign, includes_border: bool, rng: np.random.Generator
+    projection: Projection, rng: np.random.Generator
 ) -> tuple[FloatArray | sparse.csr_array, FloatArray]:
     """Return the columns A that vary within levels, and a sample of the contrasts of [A y].
 
     A contrast combines rows of one level of the largest factor, so that its effects cancel.
     """
-    A = design.build_matrix(first_factor=1) if includes_border else design.table.X
+    design = projection.design
+    A = design.build_matrix(first_factor=1) if projection.border_rank else design.table.X
     count = max(_CONTRAST_COUNT, _CONTRASTS_PER_COLUMN * design.table.X.shape[1])
     tuples = _sample_level_rows(design.factors[0], count, rng)
     indices = tuples.ravel()
@@ -123,11 +143,9 @@ def sample_contrasts(
     return A[:, columns], contrasts[:, [*columns, -1]]
 
 
-def _search_contrasts(
-    design: SparseDesign, includes_border: bool, rng: np.random.Generator
-) -> list[FloatArray]:
+def _search_contrasts(projection: Projection, rng: np.random.Generator) -> list[FloatArray]:
     """Return y's residuals at coefficients that fit many within-level contrasts exactly."""
-    A, contrasts = sample_contrasts(design, includes_border, rng)
+    design, (A, contrasts) = projection.design, sample_contrasts(projection, rng)
     contrasts = contrasts[np.abs(contrasts[:, :-1]).max(axis=1, initial=0) > _CONTRAST_TOLERANCE]
     if not len(contrasts):
         return []
@@ -147,7 +165,7 @@ def search_coefficients(table: Table, seeds: list[IndexArray], budget: int) -> l
     return [np.linalg.lstsq(basis.X, basis.y)[0] for basis in basis_tables]
 
 
-def _sample_level_rows(factor: Factor, count: int, rng: np.random.Generator) -> IndexArray:
+def _sample_level_rows(factor: EffectBlock, count: int, rng: np.random.Generator) -> IndexArray:
     """Return up to `count` distinct tuples of q + 1 row indices, each from one level."""
     order, boundaries = _sort_by_level(factor)
     q, levels = factor.covariates.shape[1], factor.level_indices[order]

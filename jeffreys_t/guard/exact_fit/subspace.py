@@ -1,15 +1,58 @@
-"""The affine subspace of coefficients that fit a set of rows exactly."""
+"""Rows of [X y] with their rounding errors, and the coefficients that fit them exactly."""
+
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from scipy.linalg import qr, solve_triangular
 
-from jeffreys_t.guard.exact_fit.standardization import Table
+from jeffreys_t.guard.precision import ULPS
 from jeffreys_t.guard.rank import INDEPENDENCE_TOLERANCE
 from jeffreys_t.numerics.least_squares import invert_upper, multiply_in_blocks, update_r_factor
-from jeffreys_t.utils.typing import BoolArray, FloatArray
+from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
+# In spreads: a value that the user centered has the rounding error of a larger one.
+CENTERING_ALLOWANCE = 16
 _MAX_LOOSE_ERROR = 1e-9  # In spreads of the response.
 _MIN_RESIDUAL_RATIO = 1e4  # To the bound on the rounding error.
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of [X y], and a bound on the rounding error of each entry."""
+
+    values: FloatArray
+    error_bounds: FloatArray
+
+    @property
+    def X(self) -> FloatArray:
+        return self.values[:, :-1]
+
+    @property
+    def y(self) -> FloatArray:
+        return self.values[:, -1]
+
+    def __getitem__(self, indices: IndexArray | slice) -> Self:
+        return type(self)(self.values[indices], self.error_bounds[indices])
+
+    def delete_columns(self, columns: list[int]) -> Self:
+        """Return the table without `columns` of X."""
+        return type(self)(*(np.delete(A, columns, 1) for A in (self.values, self.error_bounds)))
+
+    def add_constant(self) -> Self:
+        """Return the table with an exact column of ones before X."""
+        values = np.insert(self.values, 0, 1.0, axis=1)
+        return type(self)(values, np.insert(self.error_bounds, 0, 0.0, axis=1))
+
+    def drop_shift_errors(self) -> Self:
+        """Return the table without the error bounds that a large shift of the data caused."""
+        error_bounds = ULPS * (np.abs(self.values) + CENTERING_ALLOWANCE)
+        return type(self)(self.values, np.minimum(self.error_bounds, error_bounds))
+
+    def equilibrate_rows(self) -> Self:
+        """Return the table with each row scaled so that its entries of X are at most 1."""
+        row_scales = np.abs(self.X).max(axis=1, initial=1, keepdims=True)
+        return type(self)(self.values / row_scales, self.error_bounds / row_scales)
 
 
 class AffineSubspace:

@@ -15,6 +15,7 @@ from jeffreys_t.guard.exact_fit.clusters import (
     is_rounded_exact_fit,
     propose_clusters,
 )
+from jeffreys_t.guard.exact_fit.factor_ties import find_factor_ties
 from jeffreys_t.guard.exact_fit.points import PointRows
 from jeffreys_t.guard.exact_fit.search import (
     EXTREME_RESPONSE,
@@ -27,9 +28,12 @@ from jeffreys_t.guard.exact_fit.search import (
     search_hyperplanes,
     select_tied_rows,
 )
-from jeffreys_t.guard.exact_fit.standardization import Table
-from jeffreys_t.guard.exact_fit.subspace import AffineSubspace, has_large_residual
-from jeffreys_t.guard.rank import complete_basis, sort_by_pivoting, subsample_indices
+from jeffreys_t.guard.exact_fit.subspace import AffineSubspace, Table, has_large_residual
+from jeffreys_t.guard.rank import (
+    complete_basis,
+    sort_by_pivoting,
+    subsample_indices,
+)
 from jeffreys_t.utils.typing import IndexArray
 
 # Budgets count operations, not time, so that a verdict is the same on every machine.
@@ -76,10 +80,20 @@ class TieSearch:
     @cached_property
     def fits_all(self) -> bool:
         """Whether one hyperplane fits every row."""
-        sample = self.points.decomposition.spanning_indices
-        table = self.standardizer.build_table(sample)
-        core = self._select_core_of_perfect_fit(table)
-        return core is not None and len(self._extend_tie(sample, table, core).indices) == self.n
+        standardizer = self.standardizer
+        sample = standardizer.pair_rows(self.points.decomposition.spanning_indices)
+        table = standardizer.build_contrasts(sample)
+        if (core := self._select_core_of_perfect_fit(table)) is None:
+            return False
+        basis = np.union1d(core, np.flatnonzero(np.abs(table.y) < EXTREME_RESPONSE))
+        subspace, pairs = AffineSubspace(table[basis]), standardizer.pair_rows(self.points.indices)
+        table = standardizer.build_contrasts(pairs)
+        is_determined = subspace.mark_determined_rows(table)
+        if not subspace.mark_exact_rows(table)[is_determined].all():
+            return False
+        # The basis omits extreme responses, which may be the only ones in some direction.
+        table = standardizer.build_contrasts(np.vstack([sample[basis], pairs[~is_determined]]))
+        return bool(is_determined.all()) or self._select_core_of_perfect_fit(table) is not None
 
     @staticmethod
     def _select_core_of_perfect_fit(table: Table) -> IndexArray | None:
@@ -104,6 +118,9 @@ class TieSearch:
         if not self.rank:
             zeros = self._find_exact_rows(self.standardizer.build_table(indices[:0]))
             return [Tie(np.sort(zeros), zeros)] if len(zeros) else []
+        if self.standardizer.absorption:
+            cores = find_factor_ties(self.points, self.candidate_fits)
+            return sort_by_size(self._add_constant_ties([*map(self._complete_tie, cores)]))
         ties = self._find_exact_ties(candidate_count)
         self._rounded_ties = self._find_rounded_ties(ties)
         return sort_by_size(ties + self._rounded_ties)
@@ -119,6 +136,8 @@ class TieSearch:
             return True
         if max_count < self.rank:
             return False
+        if self.standardizer.absorption:
+            return certify_by_cells(self.points, max_count)
         if self._enumeration is None:
             rounded_ties = [tie.indices for tie in self._rounded_ties]
             return certify_by_cells(self.points, max_count) or certify_by_blocks(
@@ -158,7 +177,7 @@ class TieSearch:
             max_size = max((len(tie.indices) for tie in ties), default=self.rank)
             if max_size == self._enumeration.candidates.counts.max():
                 return ties
-        return ties + self._search_ties(candidate_count)
+        return ties + self._add_constant_ties(self._search_ties(candidate_count))
 
     def _find_rounded_ties(self, exact_ties: list[Tie]) -> list[Tie]:
         """Find ties at the recorded precision that `exact_ties` do not explain."""
@@ -201,7 +220,7 @@ class TieSearch:
         return members if is_rounded_exact_fit(cluster, errors) else None
 
     def _search_ties(self, candidate_count: int) -> list[Tie]:
-        """Find ties by local search, and from duplicate rows and repeated responses."""
+        """Find ties by local search, also starting from duplicate rows and equal responses."""
         points, p = self.points, self.rank
         sample, table, fits = self._search_sample
         duplicates = points.duplicate_pairs
@@ -218,6 +237,11 @@ class TieSearch:
             basis = order[sort_by_pivoting(table.X[order] * priorities)[:p]]
             candidates = Candidates(np.array([p + 1]), basis[None])
             ties += self._verify_candidates(sample, table, candidates, 1)
+        return ties
+
+    def _add_constant_ties(self, ties: list[Tie]) -> list[Tie]:
+        """Add the rows with each repeated response to `ties`, and drop any without an excess."""
+        points, p = self.points, self.rank
         for group in points.response_groups:
             is_fitted = (
                 self.standardizer.has_intercept
@@ -225,7 +249,7 @@ class TieSearch:
             )
             max_size = max((len(tie.indices) for tie in ties), default=0)
             # With rounded or censored rows, a smaller tie can have the higher threshold.
-            if is_fitted and (self.n < len(points.X) or len(group) + p - 1 > max_size):
+            if is_fitted and (self.n < points.observations.n or len(group) + p - 1 > max_size):
                 ties.append(self._complete_tie(group))
         return [tie for tie in ties if len(tie.indices) > p]
 
@@ -265,17 +289,20 @@ class TieSearch:
 
     def _find_exact_rows(self, table: Table) -> IndexArray:
         """Return the indices of all rows on the hyperplane that the rows of `table` define."""
-        subspace, standardizer, results = AffineSubspace(table), self.standardizer, []
-        chunks = standardizer.iter_approximate_residuals(subspace.beta, self.points.indices)
-        for indices, residuals, error_bounds in chunks:
-            nearby = indices[np.abs(residuals) <= error_bounds]
-            results.append(nearby[subspace.mark_exact_rows(standardizer.build_table(nearby))])
-        return np.concatenate(results)
+        subspace, indices = AffineSubspace(table), self.points.indices
+        residuals, error_bounds = self.standardizer.estimate_residuals(subspace.beta)
+        nearby = indices[(np.abs(residuals) <= error_bounds)[indices]]
+        return nearby[subspace.mark_exact_rows(self.standardizer.build_table(nearby))]
 
     def _complete_tie(self, core: IndexArray) -> Tie:
         """Add to `core` the rows that complete a basis, which a hyperplane can always fit."""
-        added = complete_basis(self.points.X, core, self.points.decomposition)
-        return Tie(np.sort(np.append(core, added)), core)
+        points, absorption = self.points, self.standardizer.absorption
+        added = complete_basis(points.observations.X, core, points.decomposition, absorption)
+        indices = np.sort(np.append(core, added))
+        if absorption:  # A row that is alone in its level only completes the basis too.
+            levels = absorption.level_indices[core]
+            core = core[np.bincount(levels)[levels] > 1]
+        return Tie(indices, core)
 
 
 def is_enumerable(row_count: int, rank: int) -> bool:

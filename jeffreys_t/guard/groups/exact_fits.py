@@ -1,47 +1,32 @@
 """Bounds on the largest exact fit of one design [X Z]: by search, and by certificates."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 
-from jeffreys_t.guard.exact_fit.bounds import EMPTY_INDICES, ExactFitBounds
+from jeffreys_t.guard.exact_fit.bounds import ExactFitBounds
+from jeffreys_t.guard.exact_fit.certificates import count_modal_responses
 from jeffreys_t.guard.exact_fit.points import hash_rows
 from jeffreys_t.guard.exact_fit.projection import Projection
-from jeffreys_t.guard.exact_fit.sparse_clusters import find_rounded_fits
 from jeffreys_t.guard.exact_fit.sparse_design import SparseDesign
-from jeffreys_t.guard.exact_fit.sparse_search import confirm_exact_rows, find_exact_rows
-from jeffreys_t.guard.groups.intervals import count_violations
+from jeffreys_t.guard.exact_fit.sparse_fits import find_sparse_fits
+from jeffreys_t.guard.findings import EMPTY_INDICES, Singularity
 from jeffreys_t.guard.rank import decompose_rank, sort_rows
-from jeffreys_t.utils.typing import FloatArray, IndexArray
+from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 _MAX_DENSE_ROW_COUNT = 50
-
-
-@dataclass(frozen=True, eq=False)
-class ExactFit:
-    """Coefficients and effects that fit `rank` + `excess` point observations exactly.
-
-    `indices` may omit observations that are fitted only because they add to the rank.
-    """
-
-    rank: int
-    excess: int
-    violation_count: int
-    indices: IndexArray
-
-    @classmethod
-    def from_bounds(cls, bounds: ExactFitBounds) -> ExactFit:
-        """Return the worst hyperplane of a dense design."""
-        hyperplane = bounds.worst_hyperplane
-        excess = hyperplane.exact_fit_count - bounds.rank
-        return cls(
-            bounds.rank, excess, int(hyperplane.violation_count), hyperplane.exact_fit_indices
-        )
+# In spreads of the response: the distance from its limits at which a fit is inside an interval.
+_INTERIOR_MARGIN = 1e-5
+_MAX_COUNTED_ROWS = 2000  # Beyond this, only the feasibility of all intervals is tested.
 
 
 class ExactFitSearch:
-    """The exact fits of `design`, which has at least one factor."""
+    """The exact fits of `design`, which has at least one factor.
+
+    The threshold of each depends on the priors, so it is left for the caller to set.
+    """
 
     def __init__(self, design: SparseDesign) -> None:
         self.design = design
@@ -61,17 +46,17 @@ class ExactFitSearch:
         return Projection(self.design.select_rows(self._is_point)) if self.point_count else None
 
     @cached_property
-    def _fit_of_all_points(self) -> ExactFit | None:
+    def _fit_of_all_points(self) -> Singularity | None:
         projection = self._point_projection
         if projection and not projection.exact_mask.all():
             return None
         rank = projection.rank if projection else 0
-        violation_count = count_violations(self.design, self._is_point)
+        violation_count = _count_interval_violations(self.design, self._is_point)
         indices = np.sort(self.design.row_indices[self._is_point])
-        return ExactFit(rank, self.point_count - rank, violation_count, indices)
+        return Singularity(0.0, violation_count, self.point_count, indices, rank)
 
     @property
-    def perfect_fit(self) -> ExactFit | None:
+    def perfect_fit(self) -> Singularity | None:
         """The fit that violates no observation, if there is one."""
         fit = self._fit_of_all_points
         return fit if fit and not fit.violation_count else None
@@ -81,36 +66,27 @@ class ExactFitSearch:
         fixed_fit_indices: IndexArray,
         candidate_fits: tuple[IndexArray, ...],
         full_projection: Projection,
-    ) -> ExactFit:
+    ) -> Singularity:
         """Return the largest fit found, also from the rows that X fits and `candidate_fits`."""
         if self._fit_of_all_points:
             return self._fit_of_all_points
         projection = self._point_projection
         assert projection is not None
-        points = projection.design
-        seed = np.isin(points.row_indices, fixed_fit_indices)
-        results = [find_exact_rows(projection, [seed] if seed.any() else [])]
-        results += [
-            confirm_exact_rows(points, np.isin(points.row_indices, indices))
-            for indices in candidate_fits
-        ]
         ties = [(0, EMPTY_INDICES)]
-        ties += [(r.design.n - r.rank, r.design.row_indices) for r in results if r]
         if self._dense_bounds:
-            dense_fit = ExactFit.from_bounds(self._dense_bounds)
-            ties.append((dense_fit.excess, dense_fit.indices))
-        exact_excess = max(tie[0] for tie in ties)
-        rounded_fits = find_rounded_fits(projection, full_projection, candidate_fits, exact_excess)
-        ties += [(fit.design.n - fit.rank, fit.design.row_indices) for fit in rounded_fits]
+            dense_fit = self._dense_bounds.worst_hyperplane
+            ties = [(dense_fit.excess, dense_fit.exact_fit_indices)]
+        seeds, known_excess = [fixed_fit_indices], ties[0][0]
+        fits = find_sparse_fits(projection, full_projection, seeds, candidate_fits, known_excess)
+        ties += [(fit.excess, fit.design.row_indices) for fit in fits]
         excess, indices = max(ties, key=lambda tie: tie[0])
-        if not projection.has_exact_rank:
-            rank = (
-                len(indices) - excess if excess else projection.effect_rank - projection.border_rank
-            )
-            return ExactFit(rank, excess, self.design.n - rank - excess, np.sort(indices))
-        return ExactFit(
-            projection.rank, excess, self._count_violations(excess, indices), np.sort(indices)
-        )
+        if projection.has_exact_rank:
+            rank, violation_count = projection.rank, self._count_violations(excess, indices)
+        else:
+            primary_rank = projection.effect_rank - projection.border_rank
+            rank = len(indices) - excess if excess else primary_rank
+            violation_count = self.design.n - rank - excess
+        return Singularity(0.0, violation_count, rank + excess, np.sort(indices), rank)
 
     def _count_violations(self, excess: int, indices: IndexArray) -> int:
         """Bound from above the observations violated by an exact fit of the rows `indices`."""
@@ -118,8 +94,8 @@ class ExactFitSearch:
         # Completing a basis fits more point observations, but it may violate every interval.
         count = self.design.n - self._point_projection.rank - excess
         if self.has_intervals and excess:
-            exact_mask = np.isin(self.design.row_indices, indices)
-            interval_count = count_violations(self.design, exact_mask)
+            exact_mask = self.design.mark_rows(indices)
+            interval_count = _count_interval_violations(self.design, exact_mask)
             count = min(count, self.point_count - len(indices) + interval_count)
         return max(count, 1)
 
@@ -131,25 +107,19 @@ class ExactFitSearch:
             return False
         n = self.design.n
         max_count = int(np.ceil((nu * n + harmless_count) / (1 + nu))) - 1
-        if n - max(self._count_cell_violations(), 1) <= max_count:
+        if min(self._count_modal_rows(), n - 1) <= max_count:
             return True
         ties = self._dense_bounds and self._dense_bounds.ties
         return bool(ties and ties.certify_max_count(max_count))
 
-    def _count_cell_violations(self) -> int:
-        """Count the rows that differ from the modal response among equal rows of [X Z]."""
+    def _count_modal_rows(self) -> int:
+        """Count the rows that have the modal response among equal rows of [X Z]."""
         design = self.design
         columns: list[FloatArray | IndexArray] = [design.table.X]
         for factor in design.factors:
             columns += [factor.level_indices, factor.covariates]
         cells = hash_rows(np.column_stack(columns))
-        order = np.lexsort([design.table.y, cells])
-        is_new_cell = np.append(True, np.diff(cells[order]) != 0)
-        max_gaps = 2 * np.maximum(design.tolerances[order][1:], design.tolerances[order][:-1])
-        is_new_value = is_new_cell | np.append(True, np.diff(design.table.y[order]) > max_gaps)
-        run_lengths = np.diff(np.flatnonzero(is_new_value), append=design.n)
-        modal_counts = np.maximum.reduceat(run_lengths, np.flatnonzero(is_new_cell[is_new_value]))
-        return design.n - int(modal_counts.sum())
+        return count_modal_responses(cells, design.table.y, design.tolerances)
 
     @cached_property
     def _dense_bounds(self) -> ExactFitBounds | None:
@@ -162,3 +132,37 @@ class ExactFitSearch:
         indices = sort_rows(X, observations.adjusted_response)
         dense = replace(observations, X=X, groups=())
         return ExactFitBounds(dense, indices, decompose_rank(X, indices), 0.0, ())
+
+
+def _count_interval_violations(design: SparseDesign, exact_mask: BoolArray) -> int:
+    """Bound from above the intervals violated by the best fit that is exact on `exact_mask`."""
+    from scipy.optimize import linprog
+
+    observations, indices = design.observations, design.row_indices
+    is_interval = ~observations.is_point[indices]
+    interval_count = int(is_interval.sum())
+    if not interval_count:
+        return 0
+    below, above = (bound[indices] / design.response_spread for bound in observations.bounds)
+    is_large = design.n > _MAX_COUNTED_ROWS
+    if is_large and not (exact_mask | is_interval).all():
+        return interval_count
+    if is_large and (is_bounded := np.isfinite(above - below)).any():
+        min_norm = Projection(design.select_rows(is_bounded)).min_residual_norm
+        if min_norm > np.linalg.norm(above[is_bounded]):
+            return interval_count
+    A, y = design.build_matrix(), design.table.y
+    upper, lower = (np.flatnonzero(is_interval & np.isfinite(bound)) for bound in (above, below))
+    # Minimize the sum of the violations, with one slack variable for each row if they are counted.
+    slack = sparse.eye_array(design.n, 0 if is_large else design.n, format="csr")
+    result = linprog(
+        np.append(np.zeros(A.shape[1]), np.ones(slack.shape[1])),
+        A_ub=sparse.block_array([[A[upper], -slack[upper]], [-A[lower], -slack[lower]]]),
+        b_ub=np.append((y + above)[upper], -(y + below)[lower]) - _INTERIOR_MARGIN,
+        A_eq=sparse.hstack([A, 0 * slack], format="csr")[np.flatnonzero(exact_mask)],
+        b_eq=y[exact_mask],
+        bounds=[(None, None)] * A.shape[1] + [(0, None)] * slack.shape[1],
+    )
+    if not result.success:
+        return interval_count
+    return int(np.count_nonzero(result.x[A.shape[1] :] > _INTERIOR_MARGIN / 2))

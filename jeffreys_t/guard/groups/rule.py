@@ -11,10 +11,10 @@ import numpy as np
 from jeffreys_t.guard import messages
 from jeffreys_t.guard.exact_fit.bounds import THRESHOLD_TOLERANCE
 from jeffreys_t.guard.exact_fit.projection import Projection
-from jeffreys_t.guard.exact_fit.sparse_clusters import is_rounded_perfect_fit
 from jeffreys_t.guard.exact_fit.sparse_design import ColumnSet, SparseDesign
+from jeffreys_t.guard.exact_fit.sparse_fits import is_rounded_perfect_fit
 from jeffreys_t.guard.findings import Singularity
-from jeffreys_t.guard.groups.exact_fits import ExactFit, ExactFitSearch
+from jeffreys_t.guard.groups.exact_fits import ExactFitSearch
 from jeffreys_t.guard.groups.subsets import select_column_sets
 from jeffreys_t.guard.messages import Message
 from jeffreys_t.guard.rank import decompose_rank
@@ -112,11 +112,10 @@ class GroupRule(ProprietyRule):
                 return self._build_singularity(columns, fit, row_mask)._replace(threshold=math.inf)
         return None
 
-    def _generate_perfect_fits(self) -> Iterator[tuple[ColumnSet, ExactFit, BoolArray | None]]:
+    def _generate_perfect_fits(self) -> Iterator[tuple[ColumnSet, Singularity, BoolArray | None]]:
         """Yield fits that violate no row of their mask, although the priors may outweigh them."""
-        if hyperplane := self.exact_fit_bounds.perfect_fit:
-            rank, count = self.exact_fit_bounds.rank, hyperplane.exact_fit_count
-            yield (), ExactFit(rank, count - rank, 0, hyperplane.exact_fit_indices), None
+        if fit := self.exact_fit_bounds.perfect_fit:
+            yield (), fit, None
         if self._full_search.perfect_fit:
             for columns in sorted(self._default_column_sets, key=len)[1:]:
                 if fit := self._get_search(columns).perfect_fit:
@@ -126,8 +125,8 @@ class GroupRule(ProprietyRule):
             if fit := search.perfect_fit:
                 yield self._all_columns, fit, mask
             elif is_rounded_perfect_fit(projection, mask[projection.design.row_indices]):
-                rank = search.projection.rank
-                fit = ExactFit(rank, search.design.n - rank, 0, np.flatnonzero(mask))
+                indices, rank = np.flatnonzero(mask), search.projection.rank
+                fit = Singularity(math.inf, 0, len(indices), indices, rank)
                 yield self._all_columns, fit, mask
 
     def find_singularities(self) -> list[Singularity]:
@@ -137,9 +136,9 @@ class GroupRule(ProprietyRule):
         ]
 
     @cached_property
-    def _largest_fits(self) -> dict[ColumnSet, ExactFit]:
+    def _largest_fits(self) -> dict[ColumnSet, Singularity]:
         """The largest exact fit found for each set of columns that was searched."""
-        fits: dict[ColumnSet, ExactFit] = {(): ExactFit.from_bounds(self.exact_fit_bounds)}
+        fits: dict[ColumnSet, Singularity] = {(): self.exact_fit_bounds.worst_hyperplane}
 
         def score_columns(columns: ColumnSet) -> float:
             if columns not in fits:
@@ -150,27 +149,24 @@ class GroupRule(ProprietyRule):
             score_columns(columns)
         return fits
 
-    def _find_largest_fit(self, search: ExactFitSearch) -> ExactFit:
+    def _find_largest_fit(self, search: ExactFitSearch) -> Singularity:
         fixed_indices = self.exact_fit_bounds.worst_hyperplane.exact_fit_indices
         return search.find_largest(fixed_indices, self.candidate_fits, self._full_search.projection)
 
     def _build_singularity(
-        self, columns: ColumnSet, fit: ExactFit, row_mask: BoolArray | None = None
+        self, columns: ColumnSet, fit: Singularity, row_mask: BoolArray | None = None
     ) -> Singularity:
         """Return the limit σ → 0 in the rows `row_mask`, with τ → 0 outside `columns`."""
         excess, count = self._compute_net_excess(columns, fit), max(fit.violation_count, 1)
-        return Singularity(
+        return fit._replace(
             threshold=max(excess - self._count_alignments(columns), 0) / count,
             violation_count=count,
-            exact_fit_count=fit.rank + fit.excess,
-            exact_fit_indices=fit.indices,
-            rank=fit.rank,
             shrinking_indices=None if row_mask is None else np.flatnonzero(row_mask),
             effect_columns=columns,
             unsearched_threshold=max(excess, 0) / count,  # Another subspace may need no alignment.
         )
 
-    def _compute_net_excess(self, columns: ColumnSet, fit: ExactFit) -> float:
+    def _compute_net_excess(self, columns: ColumnSet, fit: Singularity) -> float:
         """Return the power of 1/σ in the density of log σ at ν = 0, without alignments."""
         excess = fit.excess - self.compute_prior_exponent(columns)
         return excess if abs(excess) > THRESHOLD_TOLERANCE else 0.0
@@ -197,7 +193,7 @@ class GroupRule(ProprietyRule):
         fits = reversed(self._largest_fits.items())
         return is_exhaustive and all(self._certify_columns(*item, nu) for item in fits)
 
-    def _certify_columns(self, columns: ColumnSet, fit: ExactFit, nu: float) -> bool:
+    def _certify_columns(self, columns: ColumnSet, fit: Singularity, nu: float) -> bool:
         """Try to prove that ν* is below `nu` for `columns`, whose largest fit found is `fit`."""
         exponent = self.compute_prior_exponent(columns)
         if exponent == math.inf or not fit.violation_count:
@@ -223,9 +219,9 @@ class GroupRule(ProprietyRule):
         if not singularity.effect_columns:
             return super().is_explained_by_rounding(singularity, step)
         projection = self._get_search(singularity.effect_columns).projection
-        design, excess = projection.design, singularity.exact_fit_count - singularity.rank
+        design, excess = projection.design, singularity.excess
         residual_size = design.response_spread * np.abs(projection.residuals).mean()
-        residual_size *= math.sqrt(design.n / max(design.n - projection.rank, 1))
+        residual_size *= math.sqrt(design.n / max(projection.excess, 1))
         tied_fraction = excess / (excess + singularity.violation_count)
         return bool(tied_fraction * residual_size <= _MAX_TIED_RESIDUAL * step)
 

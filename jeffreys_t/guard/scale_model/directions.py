@@ -7,17 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jeffreys_t.guard.exact_fit.contrasts import Contrasts
-from jeffreys_t.guard.exact_fit.standardization import Standardizer, Table
-from jeffreys_t.guard.exact_fit.subspace import AffineSubspace
+from jeffreys_t.guard.exact_fit.standardization import Standardizer
 from jeffreys_t.guard.findings import Singularity
-from jeffreys_t.guard.rank import RankDecomposition, select_greedy_basis, subsample_indices
+from jeffreys_t.guard.rank import RankDecomposition, select_greedy_basis
 from jeffreys_t.guard.scale_model.scale_space import whiten_columns
 from jeffreys_t.observations import Observations
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _DIRECTION_TOLERANCE = 1e-9  # Relative to max |v|.
-_SUBSPACE_SAMPLE_SIZE = 500
 
 
 class DirectionResult(NamedTuple):
@@ -77,20 +74,11 @@ class DirectionEvaluator:
         """Return `core` and the point observations on every hyperplane that fits it."""
         if not self.rank:
             return core
-        if contrasts := self._contrasts:
-            indices = np.flatnonzero(self.observations.is_point)
-            pairs = contrasts.absorption.pair_with_anchors(indices, contrasts.find_anchors(core))
-            indices, table = pairs[:, 0], contrasts.build_table(pairs)
-            subspace = contrasts.solve_exact_fit(core)
-        else:
-            indices, table = np.arange(self.observations.n), self._table
-            sample = subsample_indices(core, 20 * self.rank + _SUBSPACE_SAMPLE_SIZE)
-            subspace = AffineSubspace(table[sample])
-        is_fitted = np.zeros(self.observations.n, bool)
-        is_fitted[indices] = subspace.mark_determined_rows(table) & subspace.mark_exact_rows(table)
-        is_fitted &= self.observations.is_point
-        is_fitted[core] = True
-        return np.flatnonzero(is_fitted)
+        standardizer, indices = self._standardizer, np.flatnonzero(self.observations.is_point)
+        pairs = standardizer.design.pair_with_anchors(indices, standardizer.find_anchors(core))
+        table, subspace = standardizer.build_contrasts(pairs), standardizer.solve_exact_fit(core)
+        is_implied = subspace.mark_determined_rows(table) & subspace.mark_exact_rows(table)
+        return np.union1d(core, pairs[is_implied, 0])
 
     def list_bases(self, indices: IndexArray) -> list[IndexArray]:
         """List the subsets of the rows `indices` that are a basis of X."""
@@ -98,22 +86,13 @@ class DirectionEvaluator:
         return [rows for rows in subsets if len(self._select_greedy_basis(rows)) == self.rank]
 
     @cached_property
-    def _contrasts(self) -> Contrasts | None:
-        if self.observations.absorption is None:
-            return None
-        return Contrasts(self.observations, np.arange(self.observations.n), self.decomposition)
-
-    @cached_property
-    def _table(self) -> Table:
-        """Every observation, without the columns of an absorbed factor."""
-        if self._contrasts:
-            return self._contrasts.row_table
-        indices = np.arange(self.observations.n)
-        return Standardizer(self.observations, indices, self.decomposition).build_table(indices)
+    def _standardizer(self) -> Standardizer:
+        observations, indices = self.observations, np.arange(self.observations.n)
+        return Standardizer(observations, indices, self.decomposition, observations.absorption)
 
     @cached_property
     def _whitened_X(self) -> FloatArray:
-        return whiten_columns(self._table.X)
+        return whiten_columns(self._standardizer.full_table.X)
 
     def _select_greedy_basis(self, order: IndexArray) -> IndexArray:
         return select_greedy_basis(self._whitened_X, order, self.observations.absorption)

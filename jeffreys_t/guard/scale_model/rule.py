@@ -83,7 +83,9 @@ class ScaleModelRule(ConstantScaleRule):
 
     @cached_property
     def sorted_indices(self) -> IndexArray:
-        columns = np.column_stack([self._compact_X, np.asarray(self.observations.scale_design)])
+        columns = np.column_stack(
+            [self.observations.compact_X, np.asarray(self.observations.scale_design)]
+        )
         return sort_rows(columns, self.observations.adjusted_response)
 
     @cached_property

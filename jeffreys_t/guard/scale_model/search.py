@@ -8,11 +8,11 @@ from itertools import combinations
 import numpy as np
 
 from jeffreys_t.guard.constant_scale import ConstantScaleRule
-from jeffreys_t.guard.exact_fit.bounds import EMPTY_INDICES, ExactFitBounds
+from jeffreys_t.guard.exact_fit.bounds import ExactFitBounds
 from jeffreys_t.guard.exact_fit.projection import Projection
-from jeffreys_t.guard.exact_fit.sparse_clusters import is_rounded_perfect_fit
 from jeffreys_t.guard.exact_fit.sparse_design import SparseDesign
-from jeffreys_t.guard.findings import Singularity
+from jeffreys_t.guard.exact_fit.sparse_fits import is_rounded_perfect_fit
+from jeffreys_t.guard.findings import EMPTY_INDICES, Singularity
 from jeffreys_t.guard.rank import decompose_rank, project_rows
 from jeffreys_t.guard.scale_model.directions import DirectionEvaluator
 from jeffreys_t.guard.scale_model.linear_program import MAX_EXACT_ROW_COUNT, optimize_direction

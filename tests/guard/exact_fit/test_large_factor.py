@@ -84,6 +84,8 @@ def test_duplicate_rows_are_ties_and_large_shifts_are_not():
     duplicated = pd.concat([data, data[data.g == 0][:3]], ignore_index=True)
     assert assess_data(duplicated).n_exact == p + 3
     assert assess_data(data.assign(y=data.y + 1e11)).n_exact == p
+    observations = read_observations(data.assign(y=data.y + 1e11), "y ~ x + z + (1 | g)")
+    assert assess_observations(observations, priors.Independence(), "auto").nu_threshold == 0
 
 
 @pytest.mark.parametrize("resolution", [None, 1])

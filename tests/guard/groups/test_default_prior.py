@@ -227,9 +227,9 @@ def test_many_terms_search_a_linear_number_of_sets(monkeypatch):
     frame = pd.DataFrame(rng.integers(6, size=(200, 8))).add_prefix("g")
     frame["y"] = rng.normal(size=6)[frame.g2] + rng.normal(size=6)[frame.g5]
     frame.loc[100:, "y"] += rng.normal(size=100)
-    designs, original = [], exact_fits.find_exact_rows
+    designs, original = [], exact_fits.find_sparse_fits
     monkeypatch.setattr(
-        exact_fits, "find_exact_rows", lambda *args: designs.append(args) or original(*args)
+        exact_fits, "find_sparse_fits", lambda *args: designs.append(args) or original(*args)
     )
     formula = "y ~ 1 + " + " + ".join(f"(1 | g{k})" for k in range(8))
     assert assess_formula(formula, frame).nu_threshold == pytest.approx(89 / 100)

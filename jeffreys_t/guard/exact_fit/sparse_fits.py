@@ -1,4 +1,4 @@
-"""Rows that a sparse design [X Z] fitted exactly until they were rounded for storage."""
+"""The exact fits of a sparse design [X Z], to float64 precision or to the recorded precision."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -23,10 +23,12 @@ from jeffreys_t.guard.exact_fit.sparse_design import SparseDesign
 from jeffreys_t.guard.exact_fit.sparse_search import (
     MAX_BORDER_RANK,
     backfit_robustly,
+    confirm_exact_rows,
+    find_exact_rows,
     sample_contrasts,
     subtract_level_modes,
 )
-from jeffreys_t.guard.exact_fit.standardization import Table
+from jeffreys_t.guard.exact_fit.subspace import Table
 from jeffreys_t.guard.precision import estimate_storage_errors
 from jeffreys_t.guard.rank import subsample_indices
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
@@ -38,40 +40,56 @@ _MIN_EXCESS_COUNT = 5  # In a proposed cluster, beyond the rank and the rows nea
 _WIDTH_FACTOR = 4  # The half-width of a proposed cluster, over its median residual.
 
 
-def find_rounded_fits(
+def find_sparse_fits(
     projection: Projection,
     full_projection: Projection,
+    seeds: Sequence[IndexArray],
     candidate_fits: Sequence[IndexArray],
-    exact_excess: int,
-) -> Iterator[Projection]:
-    """Yield the rows of exact fits at the recorded precision, each larger than the last.
+    known_excess: int = 0,
+) -> list[Projection]:
+    """Return the projection of the rows of each exact fit found in `projection.design`.
 
     Parameters
     ----------
     full_projection
         That of the model with all its effects. A cluster as wide as its residuals is only a set
         of rows that share an effect which `projection` omits.
+    seeds
+        Sets of observations that X alone may fit exactly.
     candidate_fits
         Further sets of observations to test.
-    exact_excess
-        The largest number of rows beyond its rank in a known exact fit to float64 precision.
+    known_excess
+        The largest number of rows beyond its rank in an exact fit that the caller knows.
     """
     design, max_width = projection.design, np.abs(full_projection.residuals).mean() / _WIDTH_FACTOR
-    candidates = [np.flatnonzero(np.isin(design.row_indices, rows)) for rows in candidate_fits]
-    for indices in [*candidates, *_propose_clusters(projection, max_width)]:
-        if len(indices) <= exact_excess:
-            continue
-        fit = partial(_fit_rows, projection, _estimate_response_errors(design, design.row_indices))
-        cluster = find_cluster(fit, indices, 0)
-        if cluster is None or cluster.half_width > max_width:
-            continue
-        members = Projection(design.select_rows(np.isin(np.arange(design.n), cluster.indices)))
-        cluster = replace(cluster, rank=members.rank)
-        if cluster.is_significant(members.rank + exact_excess) and is_rounded_exact_fit(
-            cluster, _estimate_residual_errors(members.design)
+    seed_masks, masks = ([*map(design.mark_rows, sets)] for sets in (seeds, candidate_fits))
+    results = [find_exact_rows(projection, [mask for mask in seed_masks if mask.any()])]
+    results += [confirm_exact_rows(projection, mask) for mask in masks]
+    fits = [fit for fit in results if fit]
+    for indices in [*map(np.flatnonzero, masks), *_propose_clusters(projection, max_width)]:
+        excess = max([known_excess, *(fit.excess for fit in fits)])
+        if len(indices) > excess and (
+            fit := _verify_cluster(projection, indices, max_width, excess)
         ):
-            exact_excess = members.design.n - members.rank
-            yield members
+            fits.append(fit)
+    return fits
+
+
+def _verify_cluster(
+    projection: Projection, indices: IndexArray, max_width: float, known_excess: int
+) -> Projection | None:
+    """Return a fit at the recorded precision near rows `indices`, if it exceeds `known_excess`."""
+    design = projection.design
+    fit = partial(_fit_rows, projection, _estimate_response_errors(design, design.row_indices))
+    cluster = find_cluster(fit, indices, 0)
+    if cluster is None or cluster.half_width > max_width:
+        return None
+    members = Projection(design.select_rows(np.isin(np.arange(design.n), cluster.indices)))
+    cluster = replace(cluster, rank=members.rank)
+    if not cluster.is_significant(members.rank + known_excess):
+        return None
+    errors = _estimate_residual_errors(members.design)
+    return members if is_rounded_exact_fit(cluster, errors) else None
 
 
 def is_rounded_perfect_fit(projection: Projection, mask: BoolArray) -> bool:
@@ -84,7 +102,7 @@ def is_rounded_perfect_fit(projection: Projection, mask: BoolArray) -> bool:
     width, background = distances.max(), np.median(np.abs(projection.residuals[~mask]))
     return (
         width < NEGLIGIBLE_WIDTH * background
-        and (width / background) ** (design.n - subset.rank) < MAX_FALSE_POSITIVE_RATE
+        and (width / background) ** subset.excess < MAX_FALSE_POSITIVE_RATE
         and is_within_errors(distances, _estimate_residual_errors(design), subset.rank)
     )
 
@@ -101,7 +119,7 @@ def _propose_clusters(projection: Projection, max_width: float) -> Iterator[Inde
         values = residuals[sample, None]
     else:
         residuals = design.table.y
-        A, values = sample_contrasts(design, projection.border_rank > 0, rng)
+        A, values = sample_contrasts(projection, rng)
     if len(values) <= 2 * values.shape[1]:
         return
     # Rounding errors can cancel, so a smaller residual is no evidence of a narrower cluster.
