@@ -1,7 +1,7 @@
 """Error families: the distribution of a standardized residual z, given its shape parameters.
 
-A new family is one subclass of `Family`, an entry in `FAMILIES`, and a likelihood each in
-`sampling/density` and `distributions`. docs/architecture.md has the steps.
+A new family is a subclass of `Family` with its row kernel, an entry in `FAMILIES`, and a likelihood
+in `models/likelihoods.py`. docs/architecture.md has the steps.
 """
 
 from abc import ABC, abstractmethod
@@ -15,8 +15,10 @@ from scipy import special
 from jeffreys_t import priors
 from jeffreys_t.numerics import student_t
 from jeffreys_t.numerics.interval_probability import compute_log_intervals
+from jeffreys_t.numerics.row_kernel import RowKernel
 from jeffreys_t.numerics.t_density import compute_log_densities
 from jeffreys_t.numerics.t_mixture import StudentTMixture, draw_errors
+from jeffreys_t.numerics.t_row_kernel import SKEW_T_KERNEL, STUDENT_T_KERNEL
 from jeffreys_t.numerics.two_piece_median import compute_two_piece_medians
 from jeffreys_t.utils.typing import FloatArray
 from jeffreys_t.utils.validation import check_choice
@@ -31,6 +33,7 @@ class Family(ABC):
 
     name: ClassVar[str]  # The value of `family=`.
     title: ClassVar[str]
+    row_kernel: ClassVar[RowKernel]  # The samplers read it through `get_row_kernel`.
     # Light tails give one mode, and make exact fits harmless unless they include every row.
     has_heavy_tails: ClassVar[bool] = True
     has_conjugate_posterior: ClassVar[bool] = False
@@ -97,6 +100,7 @@ class StudentT(Family):
 
     name = "t"
     title = "Student-t"
+    row_kernel = STUDENT_T_KERNEL
 
     nu: float | None = None
 
@@ -169,6 +173,7 @@ class Normal(StudentT):
 
     name = "normal"
     title = "Normal"
+    row_kernel = STUDENT_T_KERNEL
     has_heavy_tails = False
     has_conjugate_posterior = True
 
@@ -187,6 +192,7 @@ class SkewT(StudentT):
 
     name = "skew_t"
     title = "Skew-t"
+    row_kernel = SKEW_T_KERNEL
     is_symmetric = False
 
     @property
@@ -302,13 +308,29 @@ def check_median_coefficients(family: Family) -> None:
         )
 
 
-def check_builtin_family(family: Family) -> None:
-    """Raise unless the kernels implement `family`. A subclass may have another likelihood."""
+def get_row_kernel(family: Family) -> RowKernel:
+    """Return the kernel that the class of `family` sets. An inherited one may be wrong for it."""
     check_median_coefficients(family)
-    if type(family) not in (StudentT, Normal, SkewT):
+    if "row_kernel" not in vars(type(family)):
         raise NotImplementedError(
-            f"No sampler implements the likelihood of the family {type(family).__name__}. Use "
-            'family="t", "normal" or "skew_t", or write the model in PyMC.'
+            f"No sampler implements the likelihood of the family {type(family).__name__}, whose "
+            'class sets no row_kernel. Use family="t", "normal" or "skew_t", or write the model '
+            "in PyMC."
+        )
+    return family.row_kernel
+
+
+def has_t_likelihood(family: Family) -> bool:
+    """Return whether the errors are t, two-piece t or normal, as the specialized methods assume."""
+    return get_row_kernel(family) in (STUDENT_T_KERNEL, SKEW_T_KERNEL)
+
+
+def check_builtin_family(family: Family) -> None:
+    """Raise unless `has_t_likelihood`, in code that a subclass with other errors would reach."""
+    if not has_t_likelihood(family):
+        raise NotImplementedError(
+            f"The family {type(family).__name__} inherits from a t family, but has another "
+            "row_kernel. Derive it from Family, and register its PyMC likelihood."
         )
 
 

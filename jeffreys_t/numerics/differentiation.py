@@ -6,8 +6,8 @@ import numpy as np
 
 from jeffreys_t.utils.typing import FloatArray
 
-_RELATIVE_STEPS = 2.0 ** np.array([-18, -25, -32])  # Of the range of the argument.
-# The second-order difference on x + h, x + 2h and x + 3h. It omits x, where there may be a jump.
+_RELATIVE_STEPS = 2.0 ** np.array([-18, -25, -32])  # The unit is the range of the argument.
+# This second-order difference uses x + h, x + 2h and x + 3h, and not x, where there may be a jump.
 _STENCIL = {1: -2.5, 2: 4.0, 3: -1.5}
 _ROUNDING_ERROR = 100 * np.finfo(float).eps
 _MIN_RELATIVE_LENGTH = 2.0**-8

@@ -21,7 +21,7 @@ _MAX_FRACTION_DEPTH = 56
 # Below this change of log f across half an interval, a difference of tails would cancel.
 _MAX_QUADRATURE_CHANGE = 0.02
 _GAUSS_NODE = math.sqrt(0.6)
-_MAX_SERIES_ARGUMENT = 0.004
+MAX_SERIES_ARGUMENT = 0.004  # `compute_log1p_excess` is accurate below this.
 _SERIES_TOLERANCE = 1e-17
 
 _split_log_constant = compile_kernel(student_t.split_log_constant)
@@ -58,7 +58,7 @@ def _compute_log_density(z: float, nu: float, table: FloatArray) -> tuple[float,
     """Return log f(z) and its derivative in `nu`."""
     w = z * z / (nu + z * z)
     logarithm = math.log1p(z * z / nu)
-    excess = compute_log1p_excess(w) if w < _MAX_SERIES_ARGUMENT else logarithm - w
+    excess = compute_log1p_excess(w) if w < MAX_SERIES_ARGUMENT else logarithm - w
     return table[0, 0] - 0.5 * (nu + 1) * logarithm, table[0, 1] + 0.5 * (w / nu - excess)
 
 

@@ -16,11 +16,11 @@ from jeffreys_t.utils.typing import FloatArray
 _LOG_SERIES = tuple(2 / k for k in range(21, 0, -2))
 _EXP_SERIES = tuple(1 / math.factorial(k) for k in range(13, -1, -1))
 _SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
-# log 2 in two parts. The first has trailing zeros, so that its product with an exponent is exact.
+# These sum to log 2. The first has trailing zeros, so that its product with an exponent is exact.
 _LOG_2_HIGH, _LOG_2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
 _MAX_EXP_ARGUMENT = 750.0  # Beyond ± this, the result is ∞ or 0.
 
-# Without reassociation, which would undo the compensation for rounding error.
+# Reassociation is off, since it would undo the compensation for rounding error.
 _compile_fused = partial(compile_kernel, fastmath={"contract"})
 
 
@@ -44,11 +44,11 @@ def fill_exp(values: FloatArray, out: FloatArray) -> None:
         x = values[i] if abs(values[i]) < _MAX_EXP_ARGUMENT else 0.0
         exponent = np.floor(x * (1 / math.log(2)) + 0.5)
         remainder = (x - exponent * _LOG_2_HIGH) - exponent * _LOG_2_LOW
-        # Even and odd powers in separate chains, which halves the latency.
+        # Even and odd powers form separate chains, which halves the latency.
         square, even, odd = remainder * remainder, 0.0, 0.0
         for k in range(0, len(_EXP_SERIES), 2):
             odd, even = odd * square + _EXP_SERIES[k], even * square + _EXP_SERIES[k + 1]
-        # Two factors, so that subnormal and infinite results need no branch.
+        # The power has two factors, so that subnormal and infinite results need no branch.
         half = np.int32(exponent) >> 1
         result = (even + odd * remainder) * _compute_power_of_two(half)
         result *= _compute_power_of_two(np.int32(exponent) - half)

@@ -16,7 +16,7 @@ class LaplaceApproximation:
     sigma: float
     nu: float
     skew: float
-    log_sigma: FloatArray  # The coefficients of a scale model; otherwise log σ alone.
+    log_sigma: FloatArray  # It holds the coefficients of a scale model, or log σ alone.
     beta_factor: FloatArray
     log_sigma_factor: FloatArray
     is_multimodal: bool
@@ -24,6 +24,6 @@ class LaplaceApproximation:
 
 @dataclass(frozen=True)
 class GroupApproximation(LaplaceApproximation):
-    """With the value of every parameter, the group effects and their covariances included."""
+    """`parameters` holds every parameter, the group effects and their covariances included."""
 
     parameters: dict[str, FloatArray]

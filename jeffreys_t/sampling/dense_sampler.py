@@ -10,6 +10,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from jeffreys_t.families import has_t_likelihood
 from jeffreys_t.observations import Observations
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.approximation import LaplaceApproximation
@@ -102,7 +103,7 @@ class DenseSampler:
     def approximate_main_mode(self) -> LaplaceApproximation:
         main, *others = self.modes
         target, position, factor = main.target, main.position, main.laplace.factor
-        layout, scale_indices = target.layout, target.scale_indices
+        layout, scale_indices = target.layout, target.layout.scale_indices
         # Marginal over the auxiliary coordinates, with the directions of the conditional factor.
         conditional = factor[layout.theta, layout.theta]
         coupling = np.linalg.solve(conditional, factor[layout.theta, layout.auxiliary])
@@ -133,9 +134,9 @@ class DenseSampler:
 
     def list_methods(self, settings: SamplerSettings, rng: np.random.Generator) -> Iterator[Method]:
         modes, target = self.modes, self.modes[0].target
-        can_use_gibbs = estimate_sweep_cost(modes[0]) < max(
-            _MAX_EVALUATIONS_PER_SWEEP * target.evaluation_cost, _MAX_SWEEP_COST
-        )
+        max_cost = max(_MAX_EVALUATIONS_PER_SWEEP * target.evaluation_cost, _MAX_SWEEP_COST)
+        has_t_errors = has_t_likelihood(self.spec.family)
+        can_use_gibbs = has_t_errors and estimate_sweep_cost(modes[0]) < max_cost
         if len(modes) > MAX_MODES:  # Most are then combinations of the modes of single levels.
             yield Method("factor_gibbs", self._sample_by_levels(settings, rng))
         if target.is_normal_mixture and target.observations.n - target.p <= MAX_RESIDUAL_DF:
@@ -195,7 +196,7 @@ class DenseSampler:
     def _sample_by_levels(
         self, settings: SamplerSettings, rng: np.random.Generator
     ) -> Iterator[SamplingResult]:
-        if _has_small_levels(self.spec.observations):
+        if has_t_likelihood(self.spec.family) and _has_small_levels(self.spec.observations):
             yield from FactorChains(self.factor_modes, settings, rng).iter_results(FACTOR_BUDGET)
 
 

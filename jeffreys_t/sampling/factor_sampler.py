@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from jeffreys_t.families import has_t_likelihood
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.approximation import LaplaceApproximation
 from jeffreys_t.sampling.dense_sampler import DenseSampler
@@ -29,7 +30,8 @@ def has_large_factor(spec: RegressionSpec) -> bool:
         return False
     count = len(data.factors[0].columns) if data.factors else 0
     min_count = np.where(data.is_point, _MIN_COLUMNS, _MIN_INTERVAL_COLUMNS).mean()
-    return bool(count >= min_count and data.n <= _MAX_ROWS_PER_SQUARED_COLUMN * count**2)
+    is_large = count >= min_count and data.n <= _MAX_ROWS_PER_SQUARED_COLUMN * count**2
+    return bool(is_large) and has_t_likelihood(spec.family)
 
 
 @dataclass(frozen=True, eq=False)

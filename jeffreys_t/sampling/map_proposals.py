@@ -20,19 +20,19 @@ from jeffreys_t.sampling.settings import SamplerSettings
 from jeffreys_t.utils.threads import map_in_threads
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
-_BURN_IN = 20  # Draws. The bound on the weights makes the chain forget its first state quickly.
-# Of the t proposal, whose tails must outweigh the errors of the map. More rows leave smaller ones.
+_BURN_IN = 20  # Bounded weights make the chain forget its first state within these draws.
+# The tails of the t proposal must outweigh the errors of the map, which shrink with more rows.
 _DF_PER_DIMENSION, _DF_PER_ROW = 2.5, 0.1
 # The likelihood stays positive at α = ±1, so atanh α has exponential tails. A sinh covers them.
 _SKEW_TAIL_PER_SD = 2.5
-# For each proposal of a draw, relative to the mean. No proposal then holds over 0.1% of the weight
-# of 4,000 draws, and the mass that none reached is of that order.
+# A weight may be this multiple of the mean, for each proposal of a draw. No proposal then holds
+# over 0.1% of the weight of 4,000 draws, and the mass that none reached is of that order.
 _MAX_WEIGHT = 4.0
-_MAX_REPEAT_PROBABILITY = 0.1  # That a draw repeats the previous one.
+_MAX_REPEAT_PROBABILITY = 0.1  # A draw repeats the previous one with this probability.
 _MIN_OPERATIONS_PER_DRAW, _MAX_OPERATIONS_PER_DRAW = 2500, 10_000
-# About the cost of a draw from NUTS. A matrix product evaluates plain t errors much faster.
+# This many proposals cost about one draw from NUTS. A matrix product makes them much cheaper.
 _MAX_EXPENSIVE_THINNING, _MAX_PRODUCT_THINNING = 3, 10
-_MAX_STORED_VALUES = 5e7  # For thinning.
+_MAX_STORED_VALUES = 5e7  # This limits the thinning.
 _OPERATIONS_PER_TASK, _MIN_TASK_SIZE, _MAX_TASK_SIZE = 2e8, 8, 1024
 
 

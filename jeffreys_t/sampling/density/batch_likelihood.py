@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jeffreys_t.numerics import student_t
 from jeffreys_t.sampling.density.callback import invoke_callback
 from jeffreys_t.sampling.density.target import TargetDensity
 from jeffreys_t.utils.jit import compile_kernel, compile_simd
@@ -34,7 +35,8 @@ def build_batch_likelihood(target: TargetDensity) -> Callable[[FloatArray], Floa
             coefficients *= (np.exp(-positions[:, layout.log_sigma]) / np.sqrt(nu))[:, None]
             sums = np.zeros(len(positions))
             add_log_products(target.row_groups[0].blocks, coefficients, sums)
-            return -0.5 * (nu + 1) * sums
+            log_constant = student_t.compute_log_density(0.0, nu)
+            return target.observations.n * log_constant - 0.5 * (nu + 1) * sums
 
     return multiply_blocks
 

@@ -4,7 +4,8 @@ Nothing about a model is compiled in, so one cached function serves every n and 
 call each other by address, so each is compiled once, and only if a fit needs it.
 
 A function has nutpie's signature, (dimension, inputs, gradient, value, data) -> status. It unpacks
-`get_arguments(data)` with `get_vector`, `get_matrix`, `get_array_3d` and `get_callback`.
+`get_arguments(data)` with `get_vector`, `get_matrix`, `get_array_3d` and `get_callback`, at the
+indices that `enumerate_fields` derives from the named tuple of its arguments.
 """
 
 from collections.abc import Callable
@@ -19,10 +20,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from jeffreys_t.utils.interruption import iter_timed_slices
-from jeffreys_t.utils.jit import (
-    compile_callback,
-    compile_kernel,
-)
+from jeffreys_t.utils.jit import compile_callback, compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
 _DOUBLES = types.CPointer(types.float64)
@@ -36,6 +34,11 @@ _intrinsic: Any = intrinsic
 def compile_density(function: Callable[..., int]) -> Any:
     """Compile the `function` of a callback, or load it from the disk cache."""
     return compile_callback(function, _SIGNATURE)
+
+
+def enumerate_fields(named_tuple: Any) -> Any:
+    """Return an instance of the class `named_tuple` in which each field holds its own index."""
+    return named_tuple(*range(len(named_tuple._fields)))
 
 
 @dataclass(frozen=True, eq=False)

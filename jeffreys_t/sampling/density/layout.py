@@ -1,7 +1,11 @@
-"""Where each parameter lies in a position, the vector on which the samplers work."""
+"""The coordinates of a position, the vector on which the samplers work."""
 
+import math
 from typing import NamedTuple, Self
 
+import numpy as np
+
+from jeffreys_t.numerics.least_squares import solve_least_squares
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
@@ -15,7 +19,7 @@ class ParameterLayout(NamedTuple):
     fixed or discrete ν, u selects its value and is not a coordinate of NUTS.
     """
 
-    p: int  # The length of θ.
+    p: int  # θ has this length.
     skew_start: int
     log_sigma: int
     u: int
@@ -26,6 +30,10 @@ class ParameterLayout(NamedTuple):
         skew_start = p + (0 if scale_design is None else scale_design.shape[1] - 1)
         log_sigma = skew_start + ("skew" in spec.family.shape_names)
         return cls(p, skew_start, log_sigma, log_sigma + 1)
+
+    def drop_theta(self) -> ParameterLayout:
+        """Return the layout of the errors' parameters alone, for residuals computed elsewhere."""
+        return ParameterLayout(*(index - self.p for index in self))
 
     @property
     def theta(self) -> slice:
@@ -42,6 +50,11 @@ class ParameterLayout(NamedTuple):
     @property
     def auxiliary(self) -> slice:
         return slice(self.p, self.log_sigma)
+
+    @property
+    def scale_indices(self) -> list[int]:
+        """The coordinates that the matrix from `whiten_scale_design` multiplies."""
+        return [*range(self.p, self.skew_start), self.log_sigma]
 
     @property
     def dimension(self) -> int:
@@ -64,3 +77,18 @@ class ParameterLayout(NamedTuple):
 def read_layout(indices: FloatArray) -> ParameterLayout:
     """Return the layout that a callback received as `np.array(layout, float)`."""
     return ParameterLayout(int(indices[0]), int(indices[1]), int(indices[2]), int(indices[3]))
+
+
+def get_nu_lower(spec: RegressionSpec) -> float:
+    """Return ν − exp(u), which is 0 for a fixed or discrete ν."""
+    return 0.0 if spec.nu_prior.atoms else float(spec.nu_prior.lower)
+
+
+def whiten_scale_design(design: FloatArray | None) -> FloatArray:
+    """Return B such that `design`·B has centered, orthogonal columns of variance 1, then ones."""
+    if design is None:
+        return np.ones((1, 1))
+    ones = np.ones(len(design))
+    constant, factor = solve_least_squares(design, ones, ones)
+    complement = np.linalg.qr((ones @ design @ factor)[:, None], mode="complete")[0][:, 1:]
+    return np.column_stack([factor @ complement * math.sqrt(len(design)), constant])

@@ -7,33 +7,23 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jeffreys_t.families import check_builtin_family
+from jeffreys_t.families import has_t_likelihood
 from jeffreys_t.numerics.least_squares import iter_row_slices, solve_least_squares
 from jeffreys_t.numerics.student_t import LOG_SQRT_TWO_PI
 from jeffreys_t.observations import Observations
 from jeffreys_t.regression_spec import RegressionSpec
-from jeffreys_t.sampling.density.blocks import (
-    choose_block_size,
-    count_block_rows,
-    split_into_blocks,
-)
+from jeffreys_t.sampling.density.blocks import choose_block_size, split_into_blocks
 from jeffreys_t.sampling.density.callback import CompiledCallback
-from jeffreys_t.sampling.density.layout import ParameterLayout
-from jeffreys_t.sampling.density.likelihoods import (
-    build_interval_likelihood,
-    build_point_likelihood,
-)
+from jeffreys_t.sampling.density.layout import ParameterLayout, get_nu_lower, whiten_scale_design
 from jeffreys_t.sampling.density.log_posterior import GlobalTerms, RowGroup, build_log_posterior
-from jeffreys_t.sampling.density.prior_table import tabulate_prior
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 # With one residual degree of freedom and nu_min=0, σ itself would underflow at times.
 _MAX_LOG_SIGMA_RANGE = 300.0
-_LOG_SKEW_PRIOR = -math.log(2)
-# In operations. A rounded row takes two tail probabilities, and a censored row one.
+# Costs are in operations. A rounded row takes two tail probabilities, and a censored row one.
 _CALL_COST, _POINT_COST, _CENSORED_COST, _ROUNDED_COST = 400.0, 1.0, 70.0, 130.0
 _ROW_SCALE_COST, _SKEW_COST = 1.5, 0.5
-_MIN_SKEW_VARIANCE = 4.0  # In units of p/n.
+_MIN_SKEW_VARIANCE = 4.0  # The unit is p/n.
 
 
 class Atoms(NamedTuple):
@@ -46,8 +36,8 @@ class Atoms(NamedTuple):
 class Rows(NamedTuple):
     """Some rows in the coordinates of a target density, with one column in each array row."""
 
-    columns: FloatArray  # The p whitened columns, then the residuals at θ = 0.
-    scale_columns: FloatArray  # One for each scale slope.
+    columns: FloatArray  # The p whitened columns precede the residuals at θ = 0.
+    scale_columns: FloatArray  # Each scale slope has one.
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,9 +58,8 @@ class TargetDensity:
     @classmethod
     def from_spec(cls, spec: RegressionSpec) -> Self:
         """Return the density with orthonormal columns, centered at β = 0 and a constant scale."""
-        check_builtin_family(spec.family)
         data = spec.observations
-        scale_basis = _whiten_scale_design(data.scale_design)
+        scale_basis = whiten_scale_design(data.scale_design)
         _, basis = solve_least_squares(data.X, data.adjusted_response, data.sqrt_weights)
         return cls(spec, np.zeros(data.p), basis, np.zeros(len(scale_basis)), scale_basis)
 
@@ -114,7 +103,7 @@ class TargetDensity:
 
     @cached_property
     def nu_lower(self) -> float:
-        return 0.0 if self.atoms else float(self.spec.nu_prior.lower)
+        return get_nu_lower(self.spec)
 
     @property
     def has_intervals(self) -> bool:
@@ -123,7 +112,8 @@ class TargetDensity:
     @property
     def is_normal_mixture(self) -> bool:
         """Whether θ and σ have the conjugate normal posterior given the latent weights."""
-        return not (self.has_intervals or self.layout.has_auxiliary)
+        is_plain = not (self.has_intervals or self.layout.has_auxiliary)
+        return is_plain and has_t_likelihood(self.spec.family)
 
     @property
     def log_normal_constant(self) -> float:
@@ -155,7 +145,7 @@ class TargetDensity:
 
     @cached_property
     def log_jacobian(self) -> float:
-        """Of β and γ in the coordinates, and of the weights of point observations."""
+        """The log Jacobian of β and γ, and of the weights of the point observations."""
         return float(
             np.log(np.abs(np.diag(self.basis))).sum()
             + np.linalg.slogdet(self.scale_basis)[1]
@@ -171,7 +161,7 @@ class TargetDensity:
         interval_cost = _ROUNDED_COST if is_rounded else _CENSORED_COST
         return _CALL_COST + sum(
             group.blocks[:, 0].size
-            * ((interval_cost if group.likelihood.arguments else point_cost) + shared)
+            * ((interval_cost if group.bounds.size else point_cost) + shared)
             for group in self.row_groups
         )
 
@@ -232,15 +222,10 @@ class TargetDensity:
             "beta": self.center + positions[..., layout.theta] @ self.basis.T,
             "sigma": np.exp(log_sigma.clip(min=log_sigma.max() - _MAX_LOG_SIGMA_RANGE)),
             "log_sigma": self.scale_center
-            + positions[..., self.scale_indices] @ self.scale_basis.T,
+            + positions[..., layout.scale_indices] @ self.scale_basis.T,
             "skew": np.tanh(positions[..., layout.skew].sum(axis=-1)),
             "nu": nu,
         }
-
-    @property
-    def scale_indices(self) -> list[int]:
-        """The coordinates that `scale_basis` multiplies."""
-        return [*range(self.p, self.layout.skew_start), self.layout.log_sigma]
 
     def whiten_rows(self, indices: IndexArray | slice) -> Rows:
         data = self.observations
@@ -267,37 +252,26 @@ class TargetDensity:
     def split_into_shards(self, cell_count: int) -> list[CompiledCallback]:
         """Return terms that sum to `density`: the global terms, then `cell_count` values each."""
         shards = [self.global_density]
-        for blocks, scale_blocks, row_counts, likelihood in self.row_groups:
-            for run in iter_row_slices(len(blocks), blocks[0].size, cell_count):
-                arrays: Any = likelihood.arguments
-                subset = replace(likelihood, arguments=tuple(array[run] for array in arrays))
-                group = RowGroup(blocks[run], scale_blocks[run], row_counts[run], subset)
-                shards.append(build_log_posterior(self.layout, self.nu_lower, None, [group]))
+        for group in self.row_groups:
+            for run in iter_row_slices(len(group.blocks), group.blocks[0].size, cell_count):
+                subset = group.select_blocks(run)
+                shards.append(build_log_posterior(self.layout, self.nu_lower, None, [subset]))
         return shards
 
     @cached_property
     def global_terms(self) -> GlobalTerms:
-        data, layout = self.observations, self.layout
-        point_count, linear_term = int(data.is_point.sum()), np.zeros(layout.dimension)
-        linear_term[layout.log_sigma] = self.spec.log_sigma_exponent - point_count
-        if data.scale_design is not None:
-            slope_columns = data.scale_design[data.is_point] @ self.scale_basis[:, :-1]
-            linear_term[layout.scale_slopes] = -slope_columns.sum(axis=0)
-        log_constant = self.log_jacobian + _LOG_SKEW_PRIOR * layout.has_skew
-        prior_table = tabulate_prior(self.spec.prior, self.nu_lower)
-        return GlobalTerms(point_count, log_constant, linear_term, prior_table)
+        return GlobalTerms.from_spec(self.spec, self.layout, self.scale_basis, self.log_jacobian)
 
     @cached_property
     def row_groups(self) -> list[RowGroup]:
-        is_point, layout, groups = self.observations.is_point, self.layout, []
+        is_point, groups = self.observations.is_point, []
         if is_point.any():
-            likelihood = build_point_likelihood(layout.slope_count > 0, layout.has_skew)
-            groups.append(self._build_row_group(np.flatnonzero(is_point), likelihood))
+            groups.append(self._build_row_group(np.flatnonzero(is_point)))
         if not is_point.all():
             groups.append(self._build_interval_group(np.flatnonzero(~is_point)))
         return groups
 
-    def _build_row_group(self, indices: IndexArray, likelihood: CompiledCallback) -> RowGroup:
+    def _build_row_group(self, indices: IndexArray, bounds: FloatArray | None = None) -> RowGroup:
         size, slope_count = choose_block_size(len(indices)), self.layout.slope_count
         blocks = np.empty((-(-len(indices) // size), self.p + 1, size))
         scale_blocks = np.zeros((len(blocks) if slope_count else 0, slope_count + 1, size))
@@ -306,7 +280,7 @@ class TargetDensity:
             blocks[run] = split_into_blocks(rows.columns, size)
             if slope_count:
                 scale_blocks[run, :-1] = split_into_blocks(rows.scale_columns, size)
-        return RowGroup(blocks, scale_blocks, count_block_rows(len(indices), size), likelihood)
+        return RowGroup.from_blocks(self.spec.family, len(indices), blocks, scale_blocks, bounds)
 
     def _build_interval_group(self, indices: IndexArray) -> RowGroup:
         """Merge duplicate rows, which are common, since interval probabilities are expensive."""
@@ -319,17 +293,5 @@ class TargetDensity:
         as_bytes = keys.view(f"V{keys[0].nbytes}").ravel()
         _, first, counts = np.unique(as_bytes, return_index=True, return_counts=True)
         bounds = np.stack([below[first], above[first], counts])
-        likelihood = build_interval_likelihood(
-            split_into_blocks(bounds, choose_block_size(len(first))), self.layout.has_skew
-        )
-        return self._build_row_group(indices[first], likelihood)
-
-
-def _whiten_scale_design(design: FloatArray | None) -> FloatArray:
-    """Return B such that `design`·B has centered, orthogonal columns of variance 1, then ones."""
-    if design is None:
-        return np.ones((1, 1))
-    ones = np.ones(len(design))
-    constant, factor = solve_least_squares(design, ones, ones)
-    complement = np.linalg.qr((ones @ design @ factor)[:, None], mode="complete")[0][:, 1:]
-    return np.column_stack([factor @ complement * math.sqrt(len(design)), constant])
+        bounds = split_into_blocks(bounds, choose_block_size(len(first)))
+        return self._build_row_group(indices[first], bounds)

@@ -6,17 +6,9 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from jeffreys_t.sampling.density.blocks import (
-    choose_block_size,
-    count_block_rows,
-    split_into_blocks,
-)
+from jeffreys_t.sampling.density.blocks import choose_block_size, split_into_blocks
 from jeffreys_t.sampling.density.callback import CompiledCallback
 from jeffreys_t.sampling.density.layout import ParameterLayout
-from jeffreys_t.sampling.density.likelihoods import (
-    build_interval_likelihood,
-    build_point_likelihood,
-)
 from jeffreys_t.sampling.density.log_posterior import RowGroup, build_log_posterior
 from jeffreys_t.sampling.density.target import Rows, TargetDensity
 from jeffreys_t.sampling.factors.level_steps import Levels
@@ -120,16 +112,14 @@ class RowBlocks:
         target, scale_blocks, split = self.target, self._scale_blocks, self._point_block_count
         omitted_count = target.p + 1 - blocks.shape[1]
         layout, groups = ParameterLayout(*(index - omitted_count for index in target.layout)), []
-        point_counts, interval_counts = (count_block_rows(n, self._size) for n in self._counts)
+        family, (point_count, interval_count) = target.spec.family, self._counts
         if split:
-            likelihood = build_point_likelihood(layout.slope_count > 0, layout.has_skew)
-            groups.append(RowGroup(blocks[:split], scale_blocks[:split], point_counts, likelihood))
+            points = blocks[:split], scale_blocks[:split]
+            groups.append(RowGroup.from_blocks(family, point_count, *points))
         if self.bounds is not None:
             bounds = split_into_blocks(self.bounds, self._size)[split:]
-            likelihood = build_interval_likelihood(bounds, layout.has_skew)
-            groups.append(
-                RowGroup(blocks[split:], scale_blocks[split:], interval_counts, likelihood)
-            )
+            intervals = blocks[split:], scale_blocks[split:], bounds
+            groups.append(RowGroup.from_blocks(family, interval_count, *intervals))
         terms = target.global_terms
         terms = terms._replace(linear_term=terms.linear_term[omitted_count:])
         callback = build_log_posterior(layout, target.nu_lower, terms, groups)

@@ -8,14 +8,18 @@ import math
 
 import numpy as np
 
-from jeffreys_t.numerics.linear_algebra import add_multiple, compute_dot
-from jeffreys_t.sampling.groups.layout import LOG_RHO, NU_EXCESS, get_factor, read_term
-from jeffreys_t.sampling.groups.small_matrices import invert_lower, multiply_matrices
+from jeffreys_t.numerics.linear_algebra import (
+    add_multiple,
+    compute_dot,
+    invert_lower,
+    multiply_matrices,
+)
+from jeffreys_t.sampling.groups.layout import get_factor, read_term
 from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
 _MAX_SWEEPS = 30
-_MAX_SQUARED_COSINE = 1e-22  # Between two rows that count as orthogonal.
+_MAX_SQUARED_COSINE = 1e-22  # Two rows count as orthogonal below this.
 
 
 @compile_kernel
@@ -77,12 +81,14 @@ def _evaluate_eigenvalue_terms(M: FloatArray, ratio: float) -> tuple[float, Floa
 
 @compile_kernel
 def add_log_priors(
-    terms: FloatArray, nu_offset: float, x: FloatArray, gradient: FloatArray
-) -> float:
-    """Return the log prior of every term's M and effects, and add its gradient to `gradient`."""
-    nu_excess, precision = math.exp(x[NU_EXCESS]), math.exp(-2 * x[LOG_RHO])
-    nu, total = nu_offset + nu_excess, 0.0
-    ratio, dlogp_dlog_ratio = 1 + 1 / nu, 0.0
+    terms: FloatArray, rho_index: int, ratio: float, x: FloatArray, gradient: FloatArray
+) -> tuple[float, float]:
+    """Return the log prior of every term's M and effects, and its derivative in log `ratio`.
+
+    `ratio` is ρ/σ = 1 + 1/ν. The derivatives in `x`, at that ratio, are added to `gradient`.
+    """
+    precision = math.exp(-2 * x[rho_index])
+    total = dlogp_dlog_ratio = 0.0
     for k in range(len(terms)):
         term = read_term(terms, k)
         q, m = term.column_count, term.level_count
@@ -92,8 +98,8 @@ def add_log_priors(
         v = multiply_matrices(inverse, effects, False)
         scores = multiply_matrices(inverse, v, True)
         squares = precision * compute_dot(v.reshape(q * m), v.reshape(q * m))
-        total -= squares / 2 + q * m * x[LOG_RHO]
-        gradient[LOG_RHO] += squares - q * m
+        total -= squares / 2 + q * m * x[rho_index]
+        gradient[rho_index] += squares - q * m
         add_multiple(gradient[term.effect_start :], -precision, scores.reshape(q * m))
 
         # Against the entries of M, the prior is these terms and a power of each diagonal entry.
@@ -107,5 +113,4 @@ def add_log_priors(
             for c in range(a + 1):
                 M_bar[a, c] += precision * compute_dot(scores[a], v[c]) + dlogp_dM[a, c]
                 dlogp_dlog_ratio += dlogp_dM[a, c] * M[a, c]
-    gradient[NU_EXCESS] -= dlogp_dlog_ratio * nu_excess / nu / (nu + 1)
-    return total
+    return total, dlogp_dlog_ratio

@@ -17,6 +17,7 @@ from jeffreys_t.sampling.density.callback import (
     OK,
     CompiledCallback,
     check_finite,
+    enumerate_fields,
     get_arguments,
     get_callback,
     get_matrix,
@@ -24,12 +25,13 @@ from jeffreys_t.sampling.density.callback import (
     invoke_callback,
 )
 from jeffreys_t.sampling.groups.layout import DIAGONAL, GroupLayout
+from jeffreys_t.utils.jit import compile_inline
 from jeffreys_t.utils.typing import FloatArray
 
-_MIN_SIGNIFICANT_CORRELATION = 3.0  # In standard errors.
+_MIN_SIGNIFICANT_CORRELATION = 3.0  # The unit is the standard error.
 _MIN_EIGENVALUE = 0.01
 _MIN_SIGNIFICANT_SKEWNESS = 0.5  # Below it, a logarithmic tail would only fit the pilot's noise.
-# Of a curve's average slope, so that neither tail is flat.
+# The linear term has at least this fraction of a curve's average slope, so that no tail is flat.
 _MIN_LINEAR_FRACTION, _MIN_SKEWED_LINEAR_FRACTION = 0.25, 0.08
 
 
@@ -37,13 +39,27 @@ class HyperparameterArguments(NamedTuple):
     """The arguments of `evaluate_hyperparameter_map`."""
 
     inner: CompiledCallback
-    template: FloatArray  # The inner vector, with the values of its constant entries.
-    slots: (
-        FloatArray  # For each hyperparameter its index, its constraint and `GroupLayout.is_angle`.
-    )
-    curves: FloatArray  # Coefficients of 1, s, softplus(s)², −softplus(−s)² and asinh(s).
-    factor: FloatArray  # Of the correlation of the hyperparameters' scores and the border's z.
+    template: FloatArray  # This inner vector holds the values of the constant entries.
+    constraints: FloatArray  # Each row holds an index, its constraint and `GroupLayout.is_angle`.
+    curves: FloatArray  # Each row multiplies 1, s, softplus(s)², −softplus(−s)² and asinh(s).
+    factor: FloatArray  # It correlates the hyperparameters' scores and the border's z.
     border_start: FloatArray
+
+
+_SLOTS = enumerate_fields(HyperparameterArguments)
+
+
+@compile_inline
+def _evaluate_curve(curve: FloatArray, s: float) -> tuple[float, float, float]:
+    """Return the value of `curve` at the normal score `s`, and its first two derivatives."""
+    right = max(s, 0.0) + math.log1p(math.exp(-abs(s)))  # This is softplus(s).
+    left, sigmoid, radius = right - s, math.exp(s - right), math.hypot(1, s)
+    value = curve[0] + curve[1] * s + curve[2] * right**2 - curve[3] * left**2
+    first = curve[1] + 2 * (curve[2] * right * sigmoid + curve[3] * left * (1 - sigmoid))
+    second = 2 * curve[2] * sigmoid * (sigmoid + right * (1 - sigmoid))
+    second -= 2 * curve[3] * (1 - sigmoid) * (1 - sigmoid + left * sigmoid)
+    value += curve[4] * math.asinh(s)
+    return value, first + curve[4] / radius, second - curve[4] * s / radius**3
 
 
 def evaluate_hyperparameter_map(
@@ -51,10 +67,12 @@ def evaluate_hyperparameter_map(
 ) -> int:
     """Read the hyperparameters, then z if any; without z, the effects are at their mean."""
     arguments, d = get_arguments(data), int(dimension)
-    x, slots = get_vector(arguments[1]).copy(), get_matrix(arguments[2])
-    curves, factor = get_matrix(arguments[3]), get_matrix(arguments[4])
+    x = get_vector(arguments[_SLOTS.template]).copy()
+    constraints = get_matrix(arguments[_SLOTS.constraints])
+    curves, factor = get_matrix(arguments[_SLOTS.curves]), get_matrix(arguments[_SLOTS.factor])
     t, gradient, x_bar = carray(inputs, d), carray(outputs, d), np.empty(len(x))
-    count, border_start, z_start = len(slots), int(get_vector(arguments[5])[0]), len(x) - d
+    border_start = int(get_vector(arguments[_SLOTS.border_start])[0])
+    count, z_start = len(constraints), len(x) - d
     # The border's z follow the hyperparameters in `t`, and the separate effects' z in `x`.
     border_count, separate_count = len(factor) - count, border_start - z_start - count
     for i in range(len(factor), d):
@@ -64,22 +82,14 @@ def evaluate_hyperparameter_map(
 
     raw, derivatives, log_jacobian = np.empty(count), np.empty((2, count)), 0.0
     for j in range(count):
-        s, curve = compute_dot(factor[j], t), curves[j]
-        right = max(s, 0.0) + math.log1p(math.exp(-abs(s)))
-        left, up = right - s, math.exp(s - right)
-        raw[j] = curve[0] + curve[1] * s + curve[2] * right**2 - curve[3] * left**2
-        derivatives[0, j] = curve[1] + 2 * (curve[2] * right * up + curve[3] * left * (1 - up))
-        derivatives[1, j] = 2 * curve[2] * up * (up + right * (1 - up))
-        derivatives[1, j] -= 2 * curve[3] * (1 - up) * (1 - up + left * up)
-        raw[j] += curve[4] * math.asinh(s)
-        derivatives[0, j] += curve[4] / math.hypot(1, s)
-        derivatives[1, j] -= curve[4] * s / math.hypot(1, s) ** 3
+        s = compute_dot(factor[j], t)
+        raw[j], derivatives[0, j], derivatives[1, j] = _evaluate_curve(curves[j], s)
         log_jacobian += math.log(derivatives[0, j])
-        index, constraint = int(slots[j, 0]), int(slots[j, 1])
+        index, constraint = int(constraints[j, 0]), int(constraints[j, 1])
         x[index] = raw[j]
         if constraint == DIAGONAL:
             x[index], log_jacobian = math.exp(raw[j]), log_jacobian + raw[j]
-        elif slots[j, 2]:
+        elif constraints[j, 2]:
             x[index] = x[constraint] * math.tanh(raw[j])
             x[constraint] /= math.cosh(raw[j])
             log_jacobian += math.log(x[constraint])
@@ -87,7 +97,7 @@ def evaluate_hyperparameter_map(
             x[index] *= math.hypot(1, x[constraint])
             log_jacobian += math.log(math.hypot(1, x[constraint]))
 
-    status = invoke_callback(get_callback(arguments[0]), x, x_bar, carray(value, 1))
+    status = invoke_callback(get_callback(arguments[_SLOTS.inner]), x, x_bar, carray(value, 1))
     if status != OK:
         return status
     value[0] += log_jacobian
@@ -98,11 +108,11 @@ def evaluate_hyperparameter_map(
     for i in range(border_count):
         add_multiple(gradient, x_bar[border_start + i], factor[count + i])
     for j in range(count - 1, -1, -1):
-        index, constraint = int(slots[j, 0]), int(slots[j, 1])
+        index, constraint = int(constraints[j, 0]), int(constraints[j, 1])
         raw_bar = x_bar[index]
         if constraint == DIAGONAL:
             raw_bar = raw_bar * x[index] + 1
-        elif slots[j, 2]:
+        elif constraints[j, 2]:
             tanh, cosh = math.tanh(raw[j]), math.cosh(raw[j])
             remainder_bar = x_bar[constraint] + 1 / x[constraint]
             raw_bar = x[constraint] * (x_bar[index] / cosh - remainder_bar * tanh)
@@ -131,11 +141,11 @@ class HyperparameterMap(NamedTuple):
         factor = np.eye(count + layout.border_count * has_z)
         size = min(len(factor), len(self.factor))
         factor[:size, :size] = self.factor[:size, :size]
-        slots = layout.hyperparameter_indices, layout.constraints, layout.is_angle
+        constraints = layout.hyperparameter_indices, layout.constraints, layout.is_angle
         arguments = HyperparameterArguments(
             inner,
             layout.template,
-            np.column_stack(slots).astype(float),
+            np.column_stack(constraints).astype(float),
             np.ascontiguousarray(self.curves),
             factor,
             np.array([layout.border.start], dtype=float),

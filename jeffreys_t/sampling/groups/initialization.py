@@ -9,7 +9,8 @@ from scipy import linalg, sparse
 
 from jeffreys_t.numerics.least_squares import compute_r_factor, invert_upper
 from jeffreys_t.regression_spec import RegressionSpec
-from jeffreys_t.sampling.groups.layout import DIAGONAL, LOG_RHO, NU_EXCESS, SKEW
+from jeffreys_t.sampling.density.layout import get_nu_lower
+from jeffreys_t.sampling.groups.layout import DIAGONAL
 from jeffreys_t.sampling.groups.maximization import GroupPoint, compute_mean_vector
 from jeffreys_t.sampling.groups.normal_approximation import RowApproximation, build_transport_map
 from jeffreys_t.sampling.groups.target import GroupTarget
@@ -19,9 +20,9 @@ from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _INITIAL_NU = 4.0
 _WIDE_LOG_FACTOR = 9.0  # Effects this free follow their levels, as fixed effects would.
-_EXTREME_RESPONSE = 1e3  # In median absolute deviations.
+_EXTREME_RESPONSE = 1e3  # The unit is the median absolute deviation.
 _WITHIN_LEVEL_ROUNDS = 3
-# In robust standard deviations of a column's effects. The last includes every level.
+# The unit is the robust standard deviation of a column's effects. The last includes every level.
 _EFFECT_CUTOFFS = 15.0, 300.0, np.inf
 _MIN_OUTLYING_EFFECT = 4.0
 _MAX_SPREAD_POINTS, _MAX_DENSE_MAXIMA, _MAX_DIFFERENCE_MAXIMA = 6, 4, 2
@@ -40,7 +41,9 @@ def iter_within_level_points(
     layout = target.layout
     vector, values = _fit_within_levels(target, weights)
     candidates = {
-        term.factor_start + a * (term.column_count + 1): _list_spreads(effects, vector[LOG_RHO])
+        term.factor_start + a * (term.column_count + 1): _list_spreads(
+            effects, vector[layout.log_rho]
+        )
         for term in layout.terms
         for a, effects in enumerate(vector[term.effects].reshape(term.column_count, -1))
     }
@@ -62,10 +65,10 @@ class Proposal(NamedTuple):
     """A fit without group terms, which suggests a mode given some value of the effects."""
 
     beta: FloatArray
-    log_sigma: FloatArray  # The coefficients of a scale model; otherwise log σ alone.
+    log_sigma: FloatArray  # It holds the coefficients of a scale model, or log σ alone.
     nu: float
     skew: float
-    sqrt_weights: FloatArray  # With which X is well conditioned at this fit.
+    sqrt_weights: FloatArray  # They make X well conditioned at this fit.
 
 
 def iter_dense_proposals(spec: RegressionSpec, row_effects: FloatArray) -> Iterator[Proposal]:
@@ -117,7 +120,7 @@ def iter_difference_proposals(reference: GroupPoint) -> Iterator[Proposal]:
         beta[columns] += shift
         for j in np.flatnonzero((data.X[0] == data.X).all(axis=0))[:1]:
             beta[j] -= np.median(data.X[:, columns] @ shift) / data.X[0, j]
-        log_sigma = np.log(sigma) * target.scale_basis.coefficients[0]
+        log_sigma = np.log(sigma) * target.scale_basis[:, -1]
         nu = float(np.clip(nu, nu_prior.lower, nu_prior.upper))
         yield Proposal(beta, log_sigma, nu, 0.0, data.sqrt_weights)
 
@@ -134,17 +137,16 @@ def convert_proposal(proposal: Proposal, reference: GroupPoint, has_effects: boo
     layout, observations = reference.target.layout, reference.target.observations
     basis = invert_upper(compute_r_factor(observations.X, proposal.sqrt_weights))
     target = GroupTarget(layout, proposal.beta, basis)
-    nu, vector = proposal.nu, np.zeros(layout.dimension)
-    log_sigma, *slopes = np.linalg.solve(target.scale_basis.coefficients.T, proposal.log_sigma)
-    vector[LOG_RHO] = log_sigma + np.log1p(1 / nu)
-    vector[NU_EXCESS] = np.log(max(nu - layout.nu_offset, nu / 10))
-    vector[SKEW] = np.arctanh(np.clip(proposal.skew, -_MAX_INITIAL_SKEW, _MAX_INITIAL_SKEW))
-    vector[layout.scale_slopes] = slopes
+    nu, errors, vector = proposal.nu, layout.errors, np.zeros(layout.dimension)
+    vector[errors.scale_indices] = np.linalg.solve(target.scale_basis, proposal.log_sigma)
+    vector[layout.log_rho] += np.log1p(1 / nu)
+    vector[errors.u] = np.log(max(nu - get_nu_lower(layout.spec), nu / 10))
+    vector[errors.skew] = np.arctanh(np.clip(proposal.skew, -_MAX_INITIAL_SKEW, _MAX_INITIAL_SKEW))
     values, is_diagonal = vector[layout.hyperparameter_indices], layout.constraints == DIAGONAL
     if has_effects:
-        is_factor = layout.hyperparameter_indices >= layout.scale_slopes.stop
+        is_factor = layout.hyperparameter_indices >= errors.dimension
         values[is_factor] = reference.values[is_factor]
-        values[is_diagonal] += reference.vector[LOG_RHO] - vector[LOG_RHO]
+        values[is_diagonal] += reference.vector[layout.log_rho] - vector[layout.log_rho]
         for term in layout.terms:
             vector[term.effects] = reference.vector[term.effects]
     else:  # The effects start with the standard deviation ρ.
@@ -166,12 +168,13 @@ def _fit_within_levels(
     """Return a vector and its hyperparameters. A σ from the total spread fails when τ ≫ σ."""
     layout, y = target.layout, target.response
     values = np.where(layout.constraints == DIAGONAL, _WIDE_LOG_FACTOR, 0.0)
-    values[layout.hyperparameter_indices == NU_EXCESS] = np.log(_INITIAL_NU)
+    values[layout.hyperparameter_indices == layout.errors.u] = np.log(_INITIAL_NU)
     deviations = y - np.median(y)
     scale = _estimate_scale(deviations)
     w = weights * _compute_cauchy_weights(deviations, _EXTREME_RESPONSE * scale)
     leverage_weights = np.min([t.compute_leverage_weights() for t in target.observations.groups], 0)
-    values[LOG_RHO] = np.log(scale)
+    is_log_rho = layout.hyperparameter_indices == layout.log_rho
+    values[is_log_rho] = np.log(scale)
     vector = layout.constrain_hyperparameters(values)
     for _ in range(_WITHIN_LEVEL_ROUNDS if target.spec.family.has_heavy_tails else 1):
         w *= leverage_weights
@@ -183,7 +186,7 @@ def _fit_within_levels(
         w = _compute_cauchy_weights(sizes, np.sqrt(_INITIAL_NU) * scale)
     if (resolution := target.observations.resolution) is not None:
         scale = np.hypot(scale, np.median(resolution * target.observations.sqrt_weights) / 4)
-    values[LOG_RHO] = vector[LOG_RHO] = np.log(scale * 1.3)
+    values[is_log_rho] = vector[layout.log_rho] = np.log(scale * 1.3)
     return vector, values
 
 

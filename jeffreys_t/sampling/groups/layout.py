@@ -1,9 +1,10 @@
 """The position of each parameter in the vector of a model with group effects.
 
-The vector is (log ρ, u, atanh α, scale slopes, each term's factor M, separate effects, border,
-primary effects), with ρ = σ(1 + 1/ν), which is orthogonal to ν. The border is the whitened β and
-the effects of small factors. A term's whitened effects are stored column by column, and each
-level's are normal with the covariance ρ²MMᵀ.
+The vector is (the errors' parameters, each term's factor M, separate effects, border, primary
+effects). The first part is a `ParameterLayout` without θ, and holds log ρ in place of log σ, where
+ρ = σ(1 + 1/ν) is orthogonal to ν. The border is the whitened β and the effects of small factors. A
+term's whitened effects are stored column by column, and each level's are normal with the covariance
+ρ²MMᵀ.
 """
 
 from dataclasses import dataclass
@@ -14,11 +15,11 @@ import numpy as np
 
 from jeffreys_t.group_terms import GroupTerm
 from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.sampling.density.layout import ParameterLayout
 from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
-LOG_RHO, NU_EXCESS, SKEW, SCALE_SLOPES = range(4)
-SEPARATE, BORDER, PRIMARY = range(3)  # The role of a term in the transport map.
+SEPARATE, BORDER, PRIMARY = range(3)  # A term has one such role in the transport map.
 UNCONSTRAINED, DIAGONAL = -2, -1  # An entry below a diagonal has that diagonal's index.
 
 # A border of b columns costs b³, and b² for each primary effect, in every evaluation.
@@ -60,17 +61,20 @@ def get_factor(term: TermSlots, x: FloatArray) -> FloatArray:
 class GroupLayout:
     spec: RegressionSpec
 
+    @cached_property
+    def errors(self) -> ParameterLayout:
+        return ParameterLayout.from_spec(self.spec).drop_theta()
+
     @property
-    def scale_slopes(self) -> slice:
-        design = self.spec.observations.scale_design
-        return slice(SCALE_SLOPES, SCALE_SLOPES + (0 if design is None else design.shape[1] - 1))
+    def log_rho(self) -> int:
+        return self.errors.log_sigma
 
     @cached_property
     def terms(self) -> list[TermSlots]:
         """The slots of each of the observations' group terms."""
         terms, p = self.spec.observations.groups, self.spec.observations.p
         roles = _assign_roles(terms, p, self.spec.observations.n)
-        factor_ends = self.scale_slopes.stop + np.cumsum([term.column_count**2 for term in terms])
+        factor_ends = self.errors.dimension + np.cumsum([term.column_count**2 for term in terms])
         starts, end = {}, int(factor_ends[-1])
         for role in (SEPARATE, BORDER, PRIMARY):
             end += p * (role == BORDER)
@@ -117,9 +121,9 @@ class GroupLayout:
     @cached_property
     def _hyperparameters(self) -> dict[int, int]:
         """The constraint at each sampled index. A diagonal precedes the entries of its row."""
-        names = self.spec.family.shape_names
-        free = [LOG_RHO, *[NU_EXCESS] * ("nu" in names), *[SKEW] * ("skew" in names)]
-        free += range(self.scale_slopes.start, self.scale_slopes.stop)
+        errors, is_nu_unknown = self.errors, "nu" in self.spec.family.shape_names
+        free = [self.log_rho, *[errors.u] * is_nu_unknown, *[errors.skew_start] * errors.has_skew]
+        free += range(errors.slope_count)
         constraints = dict.fromkeys(free, UNCONSTRAINED)
         for term in self.terms:
             for a in range(term.column_count):
@@ -154,13 +158,8 @@ class GroupLayout:
         """The vector with log ν in place of u if ν is fixed, and zeros elsewhere."""
         x = np.zeros(self.dimension)
         if self.spec.nu_prior.atoms:
-            x[NU_EXCESS] = np.log(self.spec.nu_prior.lower)
+            x[self.errors.u] = np.log(self.spec.nu_prior.lower)
         return x
-
-    @property
-    def nu_offset(self) -> float:
-        """ν is this plus exp(u)."""
-        return 0.0 if self.spec.nu_prior.atoms else self.spec.nu_prior.lower
 
     def constrain_hyperparameters(self, values: FloatArray) -> FloatArray:
         """Return the vector with the unconstrained hyperparameters `values`, and no effects."""

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from jeffreys_t.sampling.groups.layout import LOG_RHO
 from jeffreys_t.sampling.groups.target import GroupTarget, LevelModes
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
-_MIN_OUTLIER_RESIDUAL = 2.0  # Standardized.
+_MIN_OUTLIER_RESIDUAL = 2.0  # The residual is standardized.
 _MIN_OUTLIER_FRACTION = 0.2
-_MAX_CANDIDATES = 7  # Quantiles of a level's residuals.
+_MAX_CANDIDATES = 7  # The candidates are quantiles of a level's residuals.
 _REWEIGHTING_STEPS = 12
-# In log density. NUTS crosses a lower barrier by itself, and a lighter mode changes no interval.
+# The next four are differences of log densities. NUTS crosses a lower barrier by itself, and a
+# lighter mode changes no interval.
 _MIN_BARRIER, _MAX_DEFICIT = 0.7, 12.0
 _DEEP_BARRIER, _NOTABLE_DEFICIT = 4.0, 4.0
 _MAX_FOLDED_LEVELS = 2000
@@ -40,26 +40,24 @@ def find_level_modes(
 def _search_term(target: GroupTarget, term_index: int, vector: FloatArray) -> list[LevelModes]:
     """Maximize from several shifts of each suspect level at once, and update `vector` in place."""
     observations, slots = target.observations, target.layout.terms[term_index]
-    level_indices, shape = (
-        observations.groups[term_index].level_indices,
-        target.compute_shape(vector),
-    )
+    level_indices = observations.groups[term_index].level_indices
+    shape = target.compute_shape(vector)
     residuals = target.compute_residuals(vector) / observations.sqrt_weights
-    scales = target.scale_basis.compute_relative_scales(vector[target.layout.scale_slopes])
-    scales = scales * shape["sigma"] / observations.sqrt_weights
+    scales = target.compute_row_scales(vector) * shape["sigma"] / observations.sqrt_weights
     error_modes = scales * target.spec.family.compute_mode(shape)
     residuals -= error_modes
     if observations.resolution is not None:
         scales = np.hypot(scales, observations.resolution / np.sqrt(12))
-    # A censored row pulls only while the linear predictor is on the wrong side of its limit.
+    # A censored row contributes only while the linear predictor is on the wrong side of its limit.
     sides = np.zeros(observations.n) if observations.censored is None else observations.censored
 
     # The prior of a shift d is normal, with this precision and mean.
+    inverse_rho = np.exp(-vector[target.layout.log_rho])
     unit = 1 / target.unwhitenings[term_index][0, 0]
     inverse = np.linalg.inv(vector[slots.factor].reshape(slots.column_count, -1))
-    direction = inverse[:, 0] * unit * np.exp(-vector[LOG_RHO])
+    direction = inverse[:, 0] * unit * inverse_rho
     prior_precision = direction @ direction
-    v = inverse @ vector[slots.effects].reshape(slots.column_count, -1) * np.exp(-vector[LOG_RHO])
+    v = inverse @ vector[slots.effects].reshape(slots.column_count, -1) * inverse_rho
     prior_means = -direction @ v / prior_precision
 
     counts = np.bincount(level_indices, minlength=slots.level_count)
@@ -94,25 +92,27 @@ def _search_term(target: GroupTarget, term_index: int, vector: FloatArray) -> li
         z = standardize_residuals(shifts)
         side_scales = scales * (1 + shape["skew"] * np.sign(z))
         weights = (nu + 1) / (nu + z * z) / side_scales**2
-        pulls = np.add.reduceat(weights * z * side_scales, starts, axis=-1)
+        scores = np.add.reduceat(weights * z * side_scales, starts, axis=-1)
         precisions = np.add.reduceat(weights, starts, axis=-1) + prior_precision
-        shifts = shifts + (pulls - prior_precision * (shifts - prior_means)) / precisions
+        shifts = shifts + (scores - prior_precision * (shifts - prior_means)) / precisions
 
-    heights = compute_log_density(shifts)
-    order = np.argsort(-heights, axis=0)
-    shifts, heights, precisions = (
-        np.take_along_axis(x, order, 0) for x in (shifts, heights, precisions)
+    log_densities = compute_log_density(shifts)
+    order = np.argsort(-log_densities, axis=0)
+    shifts, log_densities, precisions = (
+        np.take_along_axis(x, order, 0) for x in (shifts, log_densities, precisions)
     )
-    is_mode = heights > heights[0] - _MAX_DEFICIT
+    is_mode = log_densities > log_densities[0] - _MAX_DEFICIT
     is_deep = np.zeros(len(counts), dtype=bool)
     for c in range(1, len(shifts)):
-        # The lowest point on the way to each higher mode.
+        # The barrier is the lowest point on the way to a higher mode.
         paths = [shifts[c] + fraction * (shifts[:c] - shifts[c]) for fraction in (0.15, 0.5, 0.85)]
-        barriers = heights[c] - np.min([compute_log_density(path) for path in paths], axis=0)
+        barriers = log_densities[c] - np.min([compute_log_density(path) for path in paths], axis=0)
         barrier = np.where(is_mode[:c], barriers, np.inf).min(axis=0)
         is_mode[c] &= barrier > _MIN_BARRIER
         is_deep |= (
-            is_mode[c] & (barrier > _DEEP_BARRIER) & (heights[c] > heights[0] - _NOTABLE_DEFICIT)
+            is_mode[c]
+            & (barrier > _DEEP_BARRIER)
+            & (log_densities[c] > log_densities[0] - _NOTABLE_DEFICIT)
         )
     suspects: IndexArray = np.flatnonzero(is_suspect)
     vector[slots.effect_start + suspects] += unit * shifts[0]
@@ -120,9 +120,9 @@ def _search_term(target: GroupTarget, term_index: int, vector: FloatArray) -> li
         LevelModes(
             term_index,
             int(suspects[j]),
-            rows[own := slice(starts[j], starts[j] + counts[j])],
+            rows[row_slice := slice(starts[j], starts[j] + counts[j])],
             shifts[is_mode[:, j], j] - shifts[0, j],
-            residuals[own] + error_modes[rows[own]] - shifts[0, j],
+            residuals[row_slice] + error_modes[rows[row_slice]] - shifts[0, j],
             float(precisions[0, j] ** -0.5 * (1 + 1 / nu)),
             bool(is_deep[j]),
         )

@@ -6,7 +6,6 @@ import numpy as np
 
 from jeffreys_t.sampling.density.callback import CompiledCallback
 from jeffreys_t.sampling.groups.hyperparameters import build_affine_map
-from jeffreys_t.sampling.groups.layout import LOG_RHO
 from jeffreys_t.sampling.groups.level_modes import find_level_modes
 from jeffreys_t.sampling.groups.normal_approximation import RowApproximation, build_transport_map
 from jeffreys_t.sampling.groups.target import GroupTarget
@@ -14,7 +13,7 @@ from jeffreys_t.sampling.groups.transformed import TransformedGroupPosterior
 from jeffreys_t.utils.typing import FloatArray
 
 _MAX_ROUNDS = 12
-_MAX_CHANGE = 1.0  # Of a hyperparameter in one round, since the weights are those of the last.
+_MAX_CHANGE = 1.0  # A round limits each hyperparameter's step, since its weights are the last's.
 _MIN_SAMPLED_EFFECTS = 100
 _CENSORED_WEIGHT = 0.5
 _CURVATURE_STEP, _MIN_CURVATURE = 1e-3, 1.0
@@ -76,13 +75,10 @@ def reweight_rows(target: GroupTarget, vector: FloatArray) -> RowApproximation:
     """Return the approximation with the latent weights at `vector` as curvatures."""
     observations, shape = target.observations, target.compute_shape(vector)
     records = target.record_evaluations(target.density, vector[None], has_rows=True)
-    scales = (
-        target.scale_basis.compute_relative_scales(vector[target.layout.scale_slopes])
-        * shape["sigma"]
-    )
+    scales = target.compute_row_scales(vector) * shape["sigma"]
     if observations.resolution is not None:
         scales = np.hypot(scales, observations.resolution * observations.sqrt_weights / np.sqrt(12))
-    rho = np.exp(vector[LOG_RHO])
+    rho = np.exp(vector[target.layout.log_rho])
     weights = target.spec.family.compute_latent_weight(records.residuals[0] / scales, shape)
     if observations.censored is not None:
         is_met = observations.censored * records.residuals[0] < 0

@@ -31,12 +31,12 @@ from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 MAX_GROUP_MODES = 4
 _DRAW_COUNT, _DRAWS_PER_COORDINATE, _SAMPLE_DF = 100, 5, 8.0
-_MAX_DUPLICATE_DISTANCE = 4.0  # In standard deviations. NUTS crosses such a barrier by itself.
-# Between a dense maximum and a mode that it resembles: shifts of the rows in units of its σ, and
-# the ratio of the two scales.
+_MAX_DUPLICATE_DISTANCE = 4.0  # NUTS crosses this many standard deviations by itself.
+# A dense maximum resembles a mode if it shifts the rows by less than these multiples of its σ, and
+# the log ratio of the two scales is below the last limit.
 _MAX_TYPICAL_SHIFT, _MAX_ROW_SHIFT, _MAX_LOG_SCALE_RATIO = 1.0, 5.0, 0.7
-_MAX_OBJECTIVE_DEFICIT = 40.0  # Plus 1 for each coordinate, by which a poor map lowers it.
-# In log mass: that of a negligible mode, and by how much more the lower bound may fall short.
+_MAX_OBJECTIVE_DEFICIT = 40.0  # Each coordinate adds 1, by which a poor map lowers the objective.
+# A mode is negligible at this deficit in log mass. Its lower bound may fall short by more.
 _MAX_DEFICIT, _DEFICIT_PER_ROOT_EFFECT = 9.0, 1.0
 
 
@@ -62,7 +62,7 @@ class GroupMode:
 
     @cached_property
     def row_effects(self) -> FloatArray:
-        """Zu."""
+        """Zu, the sum of the group effects at each row."""
         return (
             build_group_design(self.target.observations.groups) @ self.parameters["group_effects"]
         )
@@ -124,7 +124,7 @@ class GroupMode:
     def explains(self, proposal: Proposal, row_effects: FloatArray) -> bool:
         """Return whether `proposal`, a fit given Zu = `row_effects`, is an image of this mode."""
         data = self.target.observations
-        log_sigma = np.linalg.solve(self.target.scale_basis.coefficients.T, proposal.log_sigma)[0]
+        log_sigma = np.linalg.solve(self.target.scale_basis, proposal.log_sigma)[-1]
         omitted = np.median(np.abs(self.row_effects - row_effects) * data.sqrt_weights)
         has_same_scale = (
             abs(np.log(np.hypot(self.sigma, omitted)) - log_sigma) < _MAX_LOG_SCALE_RATIO

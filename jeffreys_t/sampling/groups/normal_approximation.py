@@ -8,7 +8,7 @@ from scipy.linalg import block_diag
 
 from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.sampling.density.callback import CompiledCallback
-from jeffreys_t.sampling.groups.layout import LOG_RHO, PRIMARY, SEPARATE
+from jeffreys_t.sampling.groups.layout import PRIMARY, SEPARATE
 from jeffreys_t.sampling.groups.target import GroupTarget
 from jeffreys_t.sampling.groups.transport import (
     BlockArguments,
@@ -18,11 +18,11 @@ from jeffreys_t.sampling.groups.transport import (
 )
 from jeffreys_t.utils.typing import FloatArray
 
-_MIN_CURVATURE = 0.01  # Relative to that of a row with a small residual.
+_MIN_CURVATURE = 0.01  # The unit is the curvature of a row with a small residual.
 _MIN_LEVEL_CORRECTION = 0.3
 _SOLVER_TOLERANCE = 1e-6
 _MAX_SOLVER_STEPS = 300
-_MAX_DIRECTIONS = 12  # For each separate term.
+_MAX_DIRECTIONS = 12  # Each separate term gets at most this many.
 
 
 class RowApproximation(NamedTuple):
@@ -39,22 +39,22 @@ def fit_row_approximation(
 
     For a nearly normal predictor the slope is the mean curvature, by Stein's identity.
     """
-    n = target.observations.n
+    n, log_rho = target.observations.n, target.layout.log_rho
     sums, origin, vector_sum = np.zeros((4, n)), None, np.zeros(target.layout.dimension)
     for chunk in iter_row_slices(len(positions), n, 2**20):
         records = target.record_evaluations(density, positions[chunk], has_rows=True)
         predictors = (target.design @ records.vectors.T).T
         origin = predictors[0].copy() if origin is None else origin
         predictors -= origin
-        scores = records.scores * np.exp(2 * records.vectors[:, LOG_RHO, None])
+        scores = records.scores * np.exp(2 * records.vectors[:, log_rho, None])
         sums += [x.sum(axis=0) for x in (predictors, scores, predictors**2, predictors * scores)]
         vector_sum += records.vectors.sum(axis=0)
     mean, score, square, product = sums / len(positions)
     variances, vector = (square - mean**2).clip(min=1e-300), vector_sum / len(positions)
     raw = (mean * score - product) / variances
-    relative_scales = target.scale_basis.compute_relative_scales(vector[target.layout.scale_slopes])
+    relative_scales = target.compute_row_scales(vector)
     # An outlier with an extreme covariate would otherwise hold most of the map's information.
-    spreads = np.maximum(relative_scales**2, variances * np.exp(-2 * vector[LOG_RHO]))
+    spreads = np.maximum(relative_scales**2, variances * np.exp(-2 * vector[log_rho]))
     w = np.maximum(raw, _MIN_CURVATURE / spreads)
     # Outliers have a negative curvature. Leaving it out would make their levels too narrow.
     groups = target.observations.groups
@@ -92,17 +92,19 @@ def build_transport_map(
     at = (i >= start) & (j < start)
     block = BlockArguments(
         inner=target.density,
+        sizes=np.array([layout.log_rho, target.observations.p], dtype=float),
         terms=layout.tabulate_terms(),
         level_products=level_products,
         cross_products=np.ascontiguousarray(by_border[b:].reshape(q, m, b + 1).mT),
-        border_products=np.vstack([by_border[:b], np.zeros(b + 1)]),
+        border_products=by_border[:b],
         coupling=np.array([i[at] - start, j[at], values[at]], dtype=float),
     )
     density = CompiledCallback(evaluate_block_map, layout.dimension, block)
     if not layout.has_separate_effects:
         return density
     separate = _approximate_separate_effects(target, gram, linear, reference)
-    arguments = SeparateArguments(density, layout.tabulate_terms(SEPARATE), *separate)
+    rho_index = np.array([layout.log_rho], dtype=float)
+    arguments = SeparateArguments(density, rho_index, layout.tabulate_terms(SEPARATE), *separate)
     return CompiledCallback(evaluate_separate_map, layout.dimension, arguments)
 
 
@@ -115,7 +117,8 @@ def _approximate_separate_effects(
     layout, first = target.layout, target.layout.separate.start
     gram, linear = gram[first:, first:], linear[first:]
     count, primary_start = layout.separate.stop - first, layout.border.stop - first
-    inverses, conditional = {}, np.zeros(layout.dimension)  # Of M; each column's prior precision.
+    # `inverses` holds each M⁻¹, and `conditional` the prior precision of each column.
+    inverses, conditional = {}, np.zeros(layout.dimension)
     inverses[layout.coefficients.start] = sparse.csr_array((target.observations.p,) * 2)
     for term in layout.terms:
         inverse = np.linalg.inv(reference[term.factor].reshape(term.column_count, -1))
@@ -137,7 +140,7 @@ def _approximate_separate_effects(
     precisions = (gram.diagonal()[:count] - explained).clip(min=0)
     sds = (precisions + conditional[layout.separate]) ** -0.5
 
-    # The linear part of the map, inverted: z = standardization·u.
+    # `standardization` inverts the linear part of the map: z = standardization·u.
     separate = [term for term in layout.terms if term.role == SEPARATE]
     inverse_M = sparse.block_diag([inverses[term.effect_start] for term in separate], "csr")
     to_deviation = sparse.diags_array(conditional[layout.separate] ** -0.5) @ inverse_M

@@ -7,20 +7,25 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jeffreys_t.families import check_builtin_family
 from jeffreys_t.group_terms import flatten_roots, split_covariance_roots
 from jeffreys_t.numerics.least_squares import compute_r_factor, invert_upper
 from jeffreys_t.observations import Observations
 from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.sampling.density.blocks import choose_block_size, split_into_blocks
 from jeffreys_t.sampling.density.callback import CompiledCallback
+from jeffreys_t.sampling.density.layout import get_nu_lower, whiten_scale_design
+from jeffreys_t.sampling.density.log_posterior import GlobalTerms, RowGroup, build_log_posterior
 from jeffreys_t.sampling.groups.folded_levels import (
     FoldedArguments,
     FoldedLevel,
     evaluate_folded_levels,
 )
-from jeffreys_t.sampling.groups.layout import LOG_RHO, NU_EXCESS, SKEW, GroupLayout
-from jeffreys_t.sampling.groups.log_posterior import PosteriorArguments, evaluate_log_posterior
-from jeffreys_t.sampling.groups.rows import ScaleBasis, build_row_density
+from jeffreys_t.sampling.groups.layout import GroupLayout
+from jeffreys_t.sampling.groups.log_posterior import (
+    POSTERIOR_SLOTS,
+    PosteriorArguments,
+    evaluate_log_posterior,
+)
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 
@@ -31,9 +36,9 @@ class LevelModes(NamedTuple):
     level_index: int
     row_indices: IndexArray
     shifts: FloatArray
-    residuals: FloatArray  # Of those rows, unweighted, at the first mode.
-    width: float  # About the standard deviation of each mode.
-    has_deep_barrier: bool  # Whether a sampler that is not told of the modes would miss one.
+    residuals: FloatArray  # Those rows have these unweighted residuals at the first mode.
+    width: float  # Each mode has about this standard deviation.
+    has_deep_barrier: bool  # If so, a sampler without the fold would miss a mode.
 
 
 class Records(NamedTuple):
@@ -42,7 +47,7 @@ class Records(NamedTuple):
     vectors: FloatArray
     log_terms: FloatArray
     residuals: FloatArray
-    scores: FloatArray  # The derivative of the log likelihood in the linear predictor.
+    scores: FloatArray  # A score is the log likelihood's derivative in the linear predictor.
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +62,6 @@ class GroupTarget:
     @classmethod
     def from_spec(cls, spec: RegressionSpec) -> GroupTarget:
         """Whiten X, and center β at the median response if X has a constant column."""
-        check_builtin_family(spec.family)
         observations = spec.observations
         X, center = observations.X, np.zeros(observations.p)
         for j in np.flatnonzero((X[0] == X).all(axis=0))[:1]:
@@ -85,8 +89,21 @@ class GroupTarget:
         return float(np.log(np.abs(self.basis.diagonal())).sum())
 
     @cached_property
-    def scale_basis(self) -> ScaleBasis:
-        return ScaleBasis.from_observations(self.observations)
+    def scale_basis(self) -> FloatArray:
+        """γ is this times (slopes, log σ), so that σ is the geometric mean of the rows' scales."""
+        return whiten_scale_design(self.observations.scale_design)
+
+    @cached_property
+    def _scale_columns(self) -> FloatArray:
+        """The column of each scale slope, with the shape (slopes, n)."""
+        design = self.observations.scale_design
+        if design is None:
+            return np.empty((0, self.observations.n))
+        return self.scale_basis[:, :-1].T @ design.T
+
+    def compute_row_scales(self, vector: FloatArray) -> FloatArray:
+        """Return the scale of each row relative to σ, at `vector`."""
+        return np.exp(vector[self.layout.errors.scale_slopes] @ self._scale_columns)
 
     @cached_property
     def unwhitenings(self) -> list[FloatArray]:
@@ -128,12 +145,12 @@ class GroupTarget:
     def fold_levels(self, levels: tuple[LevelModes, ...]) -> GroupTarget:
         """Return the same target with these levels folded."""
         folded = replace(self, folded_levels=levels)
-        shared = "scale_basis", "unwhitenings", "response", "_columns", "design"
+        shared = "scale_basis", "_scale_columns", "unwhitenings", "response", "_columns", "design"
         vars(folded).update({name: getattr(self, name) for name in shared})
         return folded
 
     @cached_property
-    def _row_groups(self) -> list[IndexArray]:
+    def _row_sets(self) -> list[IndexArray]:
         """The unfolded rows, then each folded level's, with the point observations first."""
         is_unfolded = np.ones(self.observations.n, dtype=bool)
         for level in self.folded_levels:
@@ -143,9 +160,28 @@ class GroupTarget:
             rows[np.argsort(~self.observations.is_point[rows], kind="stable")] for rows in groups
         ]
 
+    def _build_row_loop(self, rows: IndexArray, terms: GlobalTerms | None) -> CompiledCallback:
+        """Return `terms` plus the log likelihood of `rows`, as a function of their residuals."""
+        data, errors, groups = self.observations, self.layout.errors, []
+        is_point = data.is_point[rows]
+        for indices in filter(len, (rows[is_point], rows[~is_point])):
+            count, bounds = len(indices), None
+            size = min(count, choose_block_size(count))  # A folded level has very few rows.
+            zeros, sqrt_weights = np.zeros((1, count)), data.sqrt_weights[indices]
+            blocks, scale_blocks = split_into_blocks(zeros, size), np.empty((0, 1, size))
+            if errors.slope_count:
+                scale_columns = np.vstack([self._scale_columns[:, indices], zeros])
+                scale_blocks = split_into_blocks(scale_columns, size)
+            if not data.is_point[indices[0]]:
+                limits = [bound[indices] * sqrt_weights for bound in data.bounds]
+                bounds = split_into_blocks(np.vstack([*limits, np.ones(count)]), size)
+            family = self.spec.family
+            groups.append(RowGroup.from_blocks(family, count, blocks, scale_blocks, bounds))
+        return build_log_posterior(errors, get_nu_lower(self.spec), terms, groups)
+
     @cached_property
     def density(self) -> CompiledCallback:
-        layout, p, groups = self.layout, self.observations.p, self._row_groups
+        layout, p, groups = self.layout, self.observations.p, self._row_sets
         order, (values, indices) = np.concatenate(groups), self._columns
         row_stops = np.cumsum([len(rows) for rows in groups])
         shift_stops = np.cumsum([0, *(len(level.shifts) for level in self.folded_levels)])
@@ -163,34 +199,28 @@ class GroupTarget:
             )
             for k, level in enumerate(self.folded_levels)
         ]
-        rows, *folded_rows = (
-            build_row_density(layout, self.scale_basis, each, has_priors=k == 0)
-            for k, each in enumerate(groups)
-        )
-        sizes = (
-            layout.scale_slopes.stop,
-            layout.coefficients.start,
-            len(groups[0]),
-            layout.nu_offset,
-            shift_stops[-1],
-        )
+        global_terms = GlobalTerms.from_spec(self.spec, layout.errors, self.scale_basis)
+        nu_lower = get_nu_lower(self.spec)
+        constants = nu_lower, layout.coefficients.start, len(groups[0]), shift_stops[-1]
         arguments = PosteriorArguments(
-            rows=rows,
+            rows=self._build_row_loop(groups[0], global_terms),
+            errors=np.array(layout.errors, dtype=float),
             terms=layout.tabulate_terms(),
             columns=np.ascontiguousarray(np.column_stack([values[:, :p], self.response])[order].T),
             covariates=np.ascontiguousarray(values[order, p:].T),
             effect_indices=np.ascontiguousarray(indices[order, p:].T, np.int64).view(np.float64),
-            sizes=np.array(sizes, dtype=float),
+            constants=np.array(constants, dtype=float),
             records=np.empty((0, 0)),
         )
         if not folded:
             return CompiledCallback(evaluate_log_posterior, layout.dimension, arguments)
+        folded_rows = [self._build_row_loop(rows, None) for rows in groups[1:]]
         folded_arguments = FoldedArguments(
+            errors=arguments.errors,
             terms=arguments.terms,
             sqrt_weights=self.observations.sqrt_weights[order],
             levels=np.array(folded, dtype=float),
             shifts=np.concatenate([level.shifts for level in self.folded_levels]),
-            sizes=arguments.sizes[:1],
         )
         folded_terms = CompiledCallback(
             evaluate_folded_levels, layout.dimension, (*folded_arguments, *folded_rows)
@@ -207,13 +237,12 @@ class GroupTarget:
         stops = np.cumsum([d, sum(len(level.shifts) for level in self.folded_levels), n, n])
         records = np.zeros((len(positions) + 1, stops[-1]))
         arguments = list(self.density.arguments)
-        arguments[PosteriorArguments._fields.index("records")] = records
-        density.replace_callback(self.density, replace(self.density, arguments=tuple(arguments)))(
-            positions
-        )
+        arguments[POSTERIOR_SLOTS.records] = records
+        recording = replace(self.density, arguments=tuple(arguments))
+        density.replace_callback(self.density, recording)(positions)
         vectors, log_terms, *by_row = np.split(records[1:], stops[:-1], axis=1)
         if has_rows and (self.folded_levels or not self.observations.is_point.all()):
-            by_row = [values[:, np.concatenate(self._row_groups).argsort()] for values in by_row]
+            by_row = [values[:, np.concatenate(self._row_sets).argsort()] for values in by_row]
         return Records(vectors, log_terms, *by_row)
 
     def compute_residuals(self, vector: FloatArray) -> FloatArray:
@@ -233,18 +262,20 @@ class GroupTarget:
 
     def compute_shape(self, vectors: FloatArray) -> dict[str, FloatArray]:
         """Return "nu", "skew" and "sigma", the geometric mean of the scales, at `vectors`."""
-        nu = self.layout.nu_offset + np.exp(vectors[..., NU_EXCESS])
-        sigma = np.exp(vectors[..., LOG_RHO]) / (1 + 1 / nu)
-        return {"nu": nu, "skew": np.tanh(vectors[..., SKEW]), "sigma": sigma}
+        errors = self.layout.errors
+        nu = get_nu_lower(self.spec) + np.exp(vectors[..., errors.u])
+        sigma = np.exp(vectors[..., self.layout.log_rho]) / (1 + 1 / nu)
+        return {"nu": nu, "skew": np.tanh(vectors[..., errors.skew].sum(axis=-1)), "sigma": sigma}
 
     def map_to_parameters(self, vectors: FloatArray) -> dict[str, FloatArray]:
         """Return the unknown parameters by name, at `vectors` of shape (..., dimension)."""
         layout, batch = self.layout, vectors.shape[:-1]
-        values, rho = self.compute_shape(vectors), np.exp(vectors[..., LOG_RHO, None, None])
+        values, rho = self.compute_shape(vectors), np.exp(vectors[..., layout.log_rho, None, None])
         values["beta"] = self.center + vectors[..., layout.coefficients] @ self.basis.T
         if self.observations.scale_design is not None:
-            slopes = vectors[..., layout.scale_slopes]
-            values["log_sigma"] = self.scale_basis.map_coefficients(np.log(values["sigma"]), slopes)
+            coordinates = vectors[..., layout.errors.scale_indices]
+            coordinates[..., -1] = np.log(values["sigma"])
+            values["log_sigma"] = coordinates @ self.scale_basis.T
         roots, effects = [], []
         for slots, unwhitening in zip(layout.terms, self.unwhitenings, strict=True):
             q = slots.column_count

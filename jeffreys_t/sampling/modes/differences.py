@@ -15,7 +15,7 @@ from jeffreys_t.utils.typing import BoolArray, FloatArray
 
 # A mode that fits half of the rows fits a quarter of the pairs, and may show only at a small ν.
 _DIFFERENCE_MODELS = (StudentT(None), Independence(), 0.05), (StudentT(0.1), Fixed(0.1), 0.0)
-_MIN_RELATIVE_SIGMA = 1e-5  # Of a maximum. Tied differences would make it 0.
+_MIN_RELATIVE_SIGMA = 1e-5  # Tied differences would make the σ of a maximum 0.
 
 
 def take_differences(

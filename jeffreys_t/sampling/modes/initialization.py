@@ -10,10 +10,7 @@ import numpy as np
 from jeffreys_t.numerics.least_squares import invert_upper
 from jeffreys_t.numerics.linear_algebra import factorize_approximately, solve_hyperplane
 from jeffreys_t.sampling.modes.subsample import InitialPoint, Subsample
-from jeffreys_t.utils.jit import (
-    compile_kernel,
-    compile_simd,
-)
+from jeffreys_t.utils.jit import compile_kernel, compile_simd
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 type LazyPoint = Callable[[], InitialPoint]  # Each can be computed in a thread of its own.
@@ -117,8 +114,8 @@ def _iter_halves(subsample: Subsample) -> Iterator[BoolArray]:
         R = subsample.factorize_rows(sqrt_weights).R
         yield _select_lower_half(np.square(invert_upper(R[:-1, :-1]).T @ columns).sum(axis=0))
     yield from map(_select_lower_half, (np.abs(y - np.median(y)), residuals, -residuals))
-    # Two crossing hyperplanes: the residuals spread along the difference of their coefficients, and
-    # their sign on either side of the crossing separates the two components of the mixture.
+    # If two hyperplanes cross, the residuals spread along the difference of their coefficients.
+    # Their sign on either side of the crossing separates the two components of the mixture.
     sizes = counts * np.argsort(np.argsort(np.abs(residuals))) ** 2
     R = subsample.factorize_rows(subsample.sqrt_counts).R
     whitened = invert_upper(R[:-1, :-1]).T @ columns

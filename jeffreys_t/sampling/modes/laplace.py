@@ -14,7 +14,7 @@ from jeffreys_t.utils.typing import FloatArray
 
 _HIGH_LEVERAGE = 0.2
 _MAX_HEAVY_TAILED_NU, _MIN_TAIL_DF = 30, 0.7
-_MIN_CURVATURE, _MAX_CURVATURE = 0.1, 1e6  # Relative to the initial approximation.
+_MIN_CURVATURE, _MAX_CURVATURE = 0.1, 1e6  # The unit is the initial approximation's curvature.
 _TIE_BREAK_WEIGHT = 0.1
 
 

@@ -24,7 +24,7 @@ from jeffreys_t.utils.typing import FloatArray
 
 _MEMORY = 6
 _MAX_ITERATIONS, _MAX_BACKTRACKS = 150, 30
-_OPERATIONS_PER_ROW = 100  # Besides one for each column; of a rounded or censored observation.
+_OPERATIONS_PER_ROW = 100  # An interval observation costs this, plus 1 for each column.
 _ARMIJO_FRACTION, _BACKTRACK_FACTOR = 1e-3, 0.3
 _MAX_SECANT_SCALE_CHANGE = 0.9  # Curvature that was measured at a very different scale misleads.
 

@@ -22,14 +22,14 @@ from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 _MIN_SIZE, _ROWS_PER_COLUMN = 250, 30
 _MAX_SMALL_SIZE = 700  # Up to here, comparing the optima of a subsample costs more than it saves.
-_EXCLUDED_SQRT_WEIGHT = 1e-12  # Of a row outside `inlier_mask`.
+_EXCLUDED_SQRT_WEIGHT = 1e-12  # A row outside `inlier_mask` gets this.
 _MIN_SQRT_WEIGHT = 1e-130
 _MAX_REWEIGHTINGS, _MAX_SCALE_RATIO = 8, 0.95
 _MAX_LOG_RESIDUAL, _BISECTION_COUNT = 350.0, 13
 
 
 class QRFactors(NamedTuple):
-    """Of the weighted columns and residuals. `Q` holds one column in each row."""
+    """The factors of the weighted columns and residuals. `Q` holds one column in each row."""
 
     Q: FloatArray
     R: FloatArray
@@ -48,7 +48,7 @@ class Subsample:
 
     target: TargetDensity
     indices: IndexArray
-    sqrt_counts: FloatArray  # Square roots of the number of rows that each represents.
+    sqrt_counts: FloatArray  # Each row represents the square of this many rows.
 
     @classmethod
     def from_target(cls, target: TargetDensity) -> Self:

@@ -4,7 +4,7 @@ Without it the objective is unbounded where the scale of a few exactly fitted ro
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import carray
@@ -15,6 +15,7 @@ from jeffreys_t.sampling.density.callback import (
     OK,
     CompiledCallback,
     check_finite,
+    enumerate_fields,
     get_arguments,
     get_callback,
     get_matrix,
@@ -26,8 +27,19 @@ from jeffreys_t.sampling.density.target import Rows, TargetDensity
 from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
-_MAX_DETERMINANT_COST = 2e6  # Rows × p². Above it, the log determinant is linearized.
-_DENSITY, _LAYOUT, _MIN_SKEW_VARIANCE, _COLUMNS, _SCALE_COLUMNS, _LINEAR_TERM = range(6)
+_MAX_DETERMINANT_COST = 2e6  # The log determinant is linearized where rows × p² exceeds this.
+
+
+class _Arguments(NamedTuple):
+    density: CompiledCallback
+    layout: FloatArray
+    min_skew_variance: FloatArray
+    columns: FloatArray
+    scale_columns: FloatArray
+    linear_term: FloatArray
+
+
+_SLOTS = enumerate_fields(_Arguments)
 
 
 def add_log_volume(
@@ -42,12 +54,9 @@ def add_log_volume(
     if len(sqrt_counts) * layout.p**2 > _MAX_DETERMINANT_COST:
         linear_term = scale_columns @ np.square(columns[:-1]).sum(axis=0)
         scale_columns = scale_columns[:0]
-    arguments = np.array(layout, float), np.array([target.min_skew_variance])
-    return CompiledCallback(
-        _evaluate_with_volume,
-        layout.dimension,
-        (density, *arguments, columns, scale_columns, linear_term),
-    )
+    indices, min_variance = np.array(layout, float), np.array([target.min_skew_variance])
+    arguments = _Arguments(density, indices, min_variance, columns, scale_columns, linear_term)
+    return CompiledCallback(_evaluate_with_volume, layout.dimension, arguments)
 
 
 @compile_kernel
@@ -78,28 +87,25 @@ def _compute_log_volume(
 
 
 def _evaluate_with_volume(length: int, inputs: Any, outputs: Any, value: Any, data: Any) -> int:
-    arguments, position, gradient = (
-        get_arguments(data),
-        carray(inputs, length),
-        carray(outputs, length),
-    )
-    density = get_callback(arguments[_DENSITY])
+    arguments = get_arguments(data)
+    position, gradient = carray(inputs, length), carray(outputs, length)
+    density = get_callback(arguments[_SLOTS.density])
     status = invoke_callback(density, position, gradient, carray(value, 1))
     if status != OK:
         return status
-    layout = read_layout(get_vector(arguments[_LAYOUT]))
+    layout = read_layout(get_vector(arguments[_SLOTS.layout]))
     slopes, slope_gradient = position[layout.p :], gradient[layout.p :]
-    scale_columns = get_matrix(arguments[_SCALE_COLUMNS])
+    scale_columns = get_matrix(arguments[_SLOTS.scale_columns])
     if len(scale_columns):
-        columns = get_matrix(arguments[_COLUMNS])
+        columns = get_matrix(arguments[_SLOTS.columns])
         value[0] += _compute_log_volume(columns, scale_columns, slopes, slope_gradient)
-    linear_term = get_vector(arguments[_LINEAR_TERM])
+    linear_term = get_vector(arguments[_SLOTS.linear_term])
     value[0] += compute_dot(linear_term, slopes)
     add_multiple(slope_gradient, 1.0, linear_term)
     for j in range(layout.skew_start, layout.log_sigma):
         # The spread of atanh α itself grows as that of each coefficient shrinks.
         skew, power = math.tanh(position[j]), (layout.p - 1) / 2
-        variance = 1 - skew * skew + get_vector(arguments[_MIN_SKEW_VARIANCE])[0]
+        variance = 1 - skew * skew + get_vector(arguments[_SLOTS.min_skew_variance])[0]
         value[0] += power * math.log(variance)
         gradient[j] -= 2 * power * skew * (1 - skew * skew) / variance
     return check_finite(value[0], gradient)

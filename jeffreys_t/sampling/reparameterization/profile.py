@@ -17,17 +17,17 @@ from jeffreys_t.sampling.modes.lbfgs import (
 from jeffreys_t.sampling.modes.search import TOLERANCE, Mode
 from jeffreys_t.utils.typing import FloatArray
 
-_MAX_DEFICIT, _MAX_ATOM_DEFICIT = 12.0, 20.0  # Of the log density, at the ends of a profile.
-_STRIDE = 0.7  # In standard deviations.
+_MAX_DEFICIT, _MAX_ATOM_DEFICIT = 12.0, 20.0  # A profile ends this far below its maximum.
+_STRIDE = 0.7  # The unit is the standard deviation.
 _MAX_STRIDE = 2.5 * _STRIDE
-_MAX_NODES = 60  # In each direction.
+_MAX_NODES = 60  # Each direction gets at most this many.
 _MAX_STEP_REDUCTION = 50
 _SUBDIVISIONS = np.linspace(0, 1, 6, endpoint=False)
 
 
 class ConditionalMode(NamedTuple):
     position: FloatArray
-    log_density: float  # The approximate marginal of u, up to a constant.
+    log_density: float  # It approximates the marginal of u, up to a constant.
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from jeffreys_t.utils.typing import FloatArray
 
 _MIN_PROBE_PAIRS, _DIMENSIONS_PER_PAIR, _MAX_CORRECTIONS = 12, 4, 2
 _NEGLIGIBLE_SD, _MAX_PRECISION_CHANGE = 0.1, 0.5
-_MAX_SD_RATIO = 1.25  # After a correction. A smaller rise is the noise of the probes.
+_MAX_SD_RATIO = 1.25  # A smaller increase after a correction is the noise of the probes.
 _MAX_INITIAL_VALUE = 2
 
 
@@ -41,7 +41,7 @@ class TransformedPosterior:
     target: TargetDensity
     maps: tuple[CompiledCallback, ...]
     mode_indices: tuple[int, ...]
-    skew_sd: float  # Of the heaviest mode.
+    skew_sd: float  # It is that of the heaviest mode.
 
     @classmethod
     def from_modes(cls, modes: list[Mode]) -> Self:

@@ -18,6 +18,7 @@ from jeffreys_t.sampling.density.callback import (
     OK,
     CompiledCallback,
     check_finite,
+    enumerate_fields,
     get_arguments,
     get_arguments_at,
     get_callback,
@@ -37,18 +38,30 @@ KNOTS = np.linspace(-8 * _SPACING, 8 * _SPACING, 17, dtype=np.float64)
 _LIMIT = KNOTS[-2]
 _SEGMENT_COUNT = len(KNOTS) - 3
 
-_DENSITY, _LAYOUT, _CONSTANTS, _SPLINE, _FACTOR, _TAIL_PARAMETERS, _LOADINGS = range(7)
 _LOG_ROUNDING_SD, _LOG_CONSTANT, _IS_TRIANGULAR = range(3)
 # The spline's columns are those of a position, then these log scales, counted from the end.
 _LOG_SIGMA_SCALE, _THETA_SCALE = -2, -1
-# Rows of the work array. `_BASE` is z after the sinh and the loadings' `_MULTIPLIERS`.
+# The work array has these rows. `_BASE` is z after the sinh and the loadings' `_MULTIPLIERS`.
 _CENTER, _TANGENT, _POSITION, _OFFSET, _BASE, _MULTIPLIERS, _INNER, _WORK_ROWS = range(8)
+
+
+class _Arguments(NamedTuple):
+    density: CompiledCallback
+    layout: FloatArray
+    constants: FloatArray
+    spline: FloatArray
+    factor: FloatArray
+    tail_parameters: FloatArray
+    loadings: FloatArray
+
+
+_SLOTS = enumerate_fields(_Arguments)
 
 
 class _ForwardTerms(NamedTuple):
     """What the gradient needs of the map besides the work array."""
 
-    log_jacobian: float  # With the log probability of a discrete ν.
+    log_jacobian: float  # It includes the log probability of a discrete ν.
     theta_scale: float
     log_sigma_scale: float
     dlog_theta_scale_dlog_sigma: float
@@ -72,7 +85,7 @@ def build_transport_map(
     nu = target.nu_lower + np.exp(np.append(centers[:, layout.u], mode.position[layout.u]))
     log_scales = 0.5 * np.log1p([3 / nu, 2 / (nu + 1)]).T
     log_scales = log_scales[:-1] - log_scales[-1] + (math.log(log_sigma_sd), 0)
-    arguments = (
+    arguments = _Arguments(
         density,
         np.array(layout, float),
         np.array([compute_log_rounding_sd(target), log_constant, not np.tril(factor, -1).any()]),
@@ -110,8 +123,10 @@ def _apply_map(
     arguments: np.ndarray, layout: ParameterLayout, z: FloatArray, work: FloatArray
 ) -> _ForwardTerms:
     """Fill `work`, up to the row `_INNER`, with the position at `z` and its intermediate values."""
-    table, factor = get_matrix(arguments[_SPLINE]), get_matrix(arguments[_FACTOR])
-    tails, loadings = get_vector(arguments[_TAIL_PARAMETERS]), get_matrix(arguments[_LOADINGS])
+    table, factor = get_matrix(arguments[_SLOTS.spline]), get_matrix(arguments[_SLOTS.factor])
+    tails = get_vector(arguments[_SLOTS.tail_parameters])
+    constants = get_vector(arguments[_SLOTS.constants])
+    loadings = get_matrix(arguments[_SLOTS.loadings])
     center, position, offset, base = work[_CENTER], work[_POSITION], work[_OFFSET], work[_BASE]
     p, _, log_sigma, u = layout
     d2u_dt2 = 0.0
@@ -123,12 +138,12 @@ def _apply_map(
     log_sigma_scale = math.exp(center[_LOG_SIGMA_SCALE])
     position[log_sigma], position[u] = center[log_sigma] + log_sigma_scale * z[log_sigma], center[u]
     log_scale, derivative = compute_log_theta_scale(
-        position[log_sigma], get_vector(arguments[_CONSTANTS])[_LOG_ROUNDING_SD]
+        position[log_sigma], constants[_LOG_ROUNDING_SD]
     )
     log_scale += center[_THETA_SCALE]
     theta_scale = math.exp(log_scale)
     log_jacobian = p * log_scale + (u - p) * center[_LOG_SIGMA_SCALE]
-    log_jacobian += get_vector(arguments[_CONSTANTS])[_LOG_CONSTANT]
+    log_jacobian += constants[_LOG_CONSTANT]
     if len(z) > u:
         log_jacobian += math.log(work[_TANGENT, u])
 
@@ -144,7 +159,7 @@ def _apply_map(
         work[_MULTIPLIERS, j] = math.exp(log_multiplier)
         base[j] *= work[_MULTIPLIERS, j]
         log_jacobian += log_multiplier
-    is_triangular = get_vector(arguments[_CONSTANTS])[_IS_TRIANGULAR] > 0
+    is_triangular = constants[_IS_TRIANGULAR] > 0
     for j in range(p):
         start = j - j % _SIMD_WIDTH if is_triangular else 0
         offset[j] = theta_scale * compute_dot(factor[j, start:], base[start:])
@@ -155,13 +170,14 @@ def _apply_map(
 
 def evaluate_transformed(length: int, inputs: Any, outputs: Any, value: Any, data: Any) -> int:
     arguments, z, gradient = get_arguments(data), carray(inputs, length), carray(outputs, length)
-    layout = read_layout(get_vector(arguments[_LAYOUT]))
+    layout = read_layout(get_vector(arguments[_SLOTS.layout]))
     p, _, log_sigma, u = layout
-    factor, tails = get_matrix(arguments[_FACTOR]), get_vector(arguments[_TAIL_PARAMETERS])
+    factor = get_matrix(arguments[_SLOTS.factor])
+    tails = get_vector(arguments[_SLOTS.tail_parameters])
     work = np.empty((_WORK_ROWS, u + 3))
     terms = _apply_map(arguments, layout, z, work)
     tangent, offset, inner = work[_TANGENT], work[_OFFSET], work[_INNER, : u + 1]
-    density = get_callback(arguments[_DENSITY])
+    density = get_callback(arguments[_SLOTS.density])
     status = invoke_callback(density, work[_POSITION, : u + 1], inner, carray(value, 1))
     if status != OK:
         return status
@@ -173,7 +189,7 @@ def evaluate_transformed(length: int, inputs: Any, outputs: Any, value: Any, dat
     for j in range(p):
         add_multiple(gradient, terms.theta_scale * inner[j], factor[j])
     # From here on, the auxiliary part of `inner` is the total derivative in the offsets.
-    loadings = get_matrix(arguments[_LOADINGS])
+    loadings = get_matrix(arguments[_SLOTS.loadings])
     for j in range(p if p < log_sigma else 0):
         add_multiple(inner[p:], gradient[j] * work[_BASE, j] + 1, loadings[j])
         gradient[j] *= work[_MULTIPLIERS, j]
@@ -200,7 +216,7 @@ def apply_transport_map(
     transport_map: CompiledCallback, zs: FloatArray
 ) -> tuple[FloatArray, FloatArray]:
     """Return the position and log Jacobian at each row of `zs`, for a `build_transport_map`."""
-    density: Any = transport_map.arguments[_DENSITY]
+    density: Any = transport_map.arguments[_SLOTS.density]
     zs, out = np.ascontiguousarray(zs), np.empty((len(zs), density.dimension + 1))
     for rows in iter_timed_slices(len(zs)):
         write_positions(transport_map.addresses, zs[rows], out[rows])
@@ -210,7 +226,7 @@ def apply_transport_map(
 @compile_kernel
 def write_positions(addresses: tuple[int, int], zs: FloatArray, out: FloatArray) -> None:
     arguments = get_arguments_at(addresses[1])
-    layout = read_layout(get_vector(arguments[_LAYOUT]))
+    layout = read_layout(get_vector(arguments[_SLOTS.layout]))
     work = np.empty((_WORK_ROWS, layout.u + 3))
     for i in range(len(zs)):
         out[i, layout.u + 1] = _apply_map(arguments, layout, zs[i], work).log_jacobian

@@ -7,7 +7,7 @@ proportion. The values of a discrete ν are summed in the same way.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import carray
@@ -18,6 +18,7 @@ from jeffreys_t.sampling.density.callback import (
     OK,
     CompiledCallback,
     check_finite,
+    enumerate_fields,
     get_arguments,
     get_array_3d,
     get_callback,
@@ -30,7 +31,17 @@ from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _WEIGHT_DF = 8.0
-_DENSITY, _INDICES, _LOG_MAXIMA, _CENTERS, _INVERSE_FACTORS = range(5)
+
+
+class _ComponentArguments(NamedTuple):
+    density: CompiledCallback
+    indices: FloatArray  # They are the mixture's coordinates, then the index of the mode.
+    log_maxima: FloatArray
+    centers: FloatArray
+    inverse_factors: FloatArray
+
+
+_SLOTS = enumerate_fields(_ComponentArguments)
 
 
 def split_into_components(modes: list[Mode]) -> list[CompiledCallback]:
@@ -58,7 +69,7 @@ def build_component(
     """Return `density` times one mode's weight in a mixture of t densities on `coordinates`."""
     log_maxima = log_masses - np.linalg.slogdet(factors)[1]
     indices = np.append(coordinates, mode_index).astype(float)
-    arguments = density, indices, log_maxima, centers, np.linalg.inv(factors)
+    arguments = _ComponentArguments(density, indices, log_maxima, centers, np.linalg.inv(factors))
     return CompiledCallback(_evaluate_component, density.dimension, arguments)
 
 
@@ -86,10 +97,11 @@ def _compute_log_sum(
 def _evaluate_component(length: int, inputs: Any, outputs: Any, value: Any, data: Any) -> int:
     """Evaluate a density times one mode's weight, which is proportional to a t density."""
     arguments, x, gradient = get_arguments(data), carray(inputs, length), carray(outputs, length)
-    status = invoke_callback(get_callback(arguments[_DENSITY]), x, gradient, carray(value, 1))
-    log_maxima, centers = get_vector(arguments[_LOG_MAXIMA]), get_matrix(arguments[_CENTERS])
-    inverse_factors = get_array_3d(arguments[_INVERSE_FACTORS])
-    indices, (mode_count, d) = get_vector(arguments[_INDICES]), centers.shape
+    status = invoke_callback(get_callback(arguments[_SLOTS.density]), x, gradient, carray(value, 1))
+    log_maxima = get_vector(arguments[_SLOTS.log_maxima])
+    centers = get_matrix(arguments[_SLOTS.centers])
+    inverse_factors = get_array_3d(arguments[_SLOTS.inverse_factors])
+    indices, (mode_count, d) = get_vector(arguments[_SLOTS.indices]), centers.shape
     log_weights, gradients = np.empty(mode_count), np.empty((mode_count, d))
     offset, z = np.empty(d), np.empty(d)
     for k in range(mode_count):

@@ -67,7 +67,7 @@ def iter_reparameterizations():
     for options in ({}, {"prior": "villa_walker"}, {"resolution": 2.0}):
         posterior = prepare_regression("y ~ g", groups, **options).posterior
         assert len(posterior.dense.modes) == 2
-        yield posterior.transformed
+        yield posterior.dense.transformed
 
 
 def test_reparameterized_gradients_match_finite_differences():
@@ -119,4 +119,4 @@ def test_negligible_values_of_discrete_nu_get_no_transport_map():
     y = np.random.default_rng(0).standard_t(4, 20_000)
     posterior = prepare_regression(np.ones((len(y), 1)), y, prior="villa_walker").posterior
     assert posterior.approximate_main_mode().nu in (3, 4, 5)
-    assert len(posterior.transformed.maps) <= 3
+    assert len(posterior.dense.transformed.maps) <= 3
