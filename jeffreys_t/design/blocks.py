@@ -125,15 +125,15 @@ def _build_block(scope: ScopedTerm, variables: Mapping[Atom, Variable]) -> Block
     codings = {atom: _get_coding(variables[atom], x) for atom, x in scope.is_reduced.items()}
     shape = [len(names) for names, _ in codings.values()]
     grid = np.indices(shape).reshape(len(shape), prod(shape), order="F")
-    block, name_parts = Block(scope.term, [], {}, {}), []
+    name_parts, factor_codings, numeric_indices = [], {}, {}
     for (atom, (names, coding)), indices in zip(codings.items(), grid, strict=True):
         name_parts.append([names[j] for j in indices])
-        if coding is None:
-            block.numeric_indices[atom] = indices + scope.is_reduced[atom]
+        if coding is None:  # Reduced-rank coding omits the first column.
+            numeric_indices[atom] = indices + scope.is_reduced[atom]
         else:
-            block.codings[atom] = coding.take(indices, axis=1)
-    block.names.extend(map(":".join, zip(*name_parts, strict=True)) if codings else [INTERCEPT])
-    return block
+            factor_codings[atom] = coding.take(indices, axis=1)
+    names = [":".join(parts) for parts in zip(*name_parts, strict=True)] if codings else [INTERCEPT]
+    return Block(scope.term, names, factor_codings, numeric_indices)
 
 
 def _get_coding(variable: Variable, is_reduced: bool) -> tuple[list[str], FloatArray | None]:

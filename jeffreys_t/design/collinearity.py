@@ -13,7 +13,7 @@ from jeffreys_t.utils.typing import FloatArray
 
 _RANK_TOLERANCE, _RESIDUAL_TOLERANCE = 1e-14, 1e-13
 _MAX_EXACT_INTEGER = 2**24
-_ROUNDING_TOLERANCE = 2 * float(np.finfo(np.float32).eps)  # Relative; covers a few operations.
+_ROUNDING_TOLERANCE = 2 * float(np.finfo(np.float32).eps)  # It allows for a few operations.
 _EXACT_TOLERANCE = 1e-13  # A smaller relative residual is exact collinearity, left to the guard.
 _CANDIDATE_TOLERANCE = 4 * _ROUNDING_TOLERANCE
 _MIN_VARIATION_RATIO = 100

@@ -18,7 +18,7 @@ def build_obs_coordinate(index: pd.Index) -> pd.Index:
     """
     if not _has_numeric_dtype(index):
         labels = index.tolist()
-        index = pd.Index(labels, tupleize_cols=False)  # Infers the dtype from the values.
+        index = pd.Index(labels, tupleize_cols=False)  # This infers the dtype from the values.
         if all(type(label) is dt.date for label in labels):
             index = pd.Index(np.array(labels, dtype="datetime64[D]"))
         if not _has_numeric_dtype(index):

@@ -13,7 +13,7 @@ from jeffreys_t.design.variable import Variable
 from jeffreys_t.utils.messages import format_rows
 from jeffreys_t.utils.typing import BoolArray, FloatArray
 
-_PIVOT_TOLERANCE = 1e-9  # Relative to the squared norm of the column.
+_PIVOT_TOLERANCE = 1e-9  # It is relative to the squared norm of the column.
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +46,8 @@ def drop_empty_cells(
 ) -> tuple[list[Block], list[Crossing]]:
     """Drop each interaction column that earlier columns span on the observed cells."""
     masks, crossings = [np.ones(len(block.names), bool) for block in blocks], []
+    # The columns of a basis such as cr(x) add up to 1, so its terms span those without it.
+    spanning = {atom for atom in variables if variables[atom].spans_intercept}
     for position, block in enumerate(blocks):
         if len(factors := tuple(block.codings)) < 2:
             continue
@@ -57,10 +59,11 @@ def drop_empty_cells(
             j: other
             for j, other in enumerate(blocks[: position + 1])
             if other.codings.keys() <= block.codings.keys()
-            and other.numeric_indices.keys() == block.numeric_indices.keys()
+            and other.numeric_indices.keys() ^ block.numeric_indices.keys() <= spanning
         }
         cells = dict(zip(factors, np.nonzero(is_observed), strict=True))
-        is_independent = _find_independent_columns(_compute_gram(list(margins.values()), cells))
+        gram = _compute_gram(list(margins.values()), cells, variables)
+        is_independent = _find_independent_columns(gram)
         if not is_independent.all():
             crossings.append(Crossing(factors, is_observed))
         stops = np.cumsum([len(other.names) for other in margins.values()])
@@ -72,19 +75,24 @@ def drop_empty_cells(
     return list(map(Block.select_columns, blocks, masks, strict=True)), crossings
 
 
-def _compute_gram(blocks: Sequence[Block], cells: VariableValues) -> FloatArray:
+def _compute_gram(
+    blocks: Sequence[Block], cells: VariableValues, variables: Mapping[Atom, Variable]
+) -> FloatArray:
     """Return the inner products of the columns of `blocks`, with one row for each of `cells`.
 
-    Products with different columns of a numeric variable count as orthogonal.
+    The columns of a numeric variable count as orthonormal, and the constant as their sum.
     """
     cell_count, columns = len(next(iter(cells.values()))), []
     for block in blocks:
         multipliers = (coding[cells[atom]] for atom, coding in block.codings.items())
         columns.append(prod(multipliers, start=np.ones((cell_count, len(block.names)))))
     gram = (matrix := np.hstack(columns)).T @ matrix
-    for atom in blocks[0].numeric_indices:
-        indices = np.concatenate([block.numeric_indices[atom] for block in blocks])
-        gram *= indices[:, None] == indices
+    for atom in {atom for block in blocks for atom in block.numeric_indices}:
+        width = variables[atom].width
+        basis = np.column_stack([np.eye(width), np.ones(width)])
+        indices = [x.numeric_indices.get(atom, np.full(len(x.names), width)) for x in blocks]
+        vectors = basis[:, np.concatenate(indices)]
+        gram *= vectors.T @ vectors
     return gram
 
 

@@ -42,8 +42,8 @@ class Binding(NamedTuple):
     value: Any
 
 
-# Takes the parts of a dotted name and whether it is called. Returns the binding of a prefix of
-# that name, or None if the name is unknown.
+# A lookup takes the parts of a dotted name and whether it is called. It binds a prefix of
+# that name, or returns None if the name is unknown.
 type Lookup = Callable[[list[str], bool], Binding | None]
 
 

@@ -121,7 +121,7 @@ def parse_response(formula: str, names: Sequence[str]) -> Atom:
     with _report_syntax_errors(formula):
         tree = ast.parse(left, mode="eval").body
     if isinstance(tree, ast.BinOp) and isinstance(tree.op, ast.Add | ast.BitOr):
-        calls = re.findall(r"(\w+)\(", left.partition("|")[2])  # As in brms's y | cens(side).
+        calls = re.findall(r"(\w+)\(", left.partition("|")[2])  # brms writes y | cens(side).
         if advice := " ".join(
             f"{x}(): {FUNCTION_ADVICE[x]}" for x in calls if x in FUNCTION_ADVICE
         ):
@@ -182,7 +182,7 @@ def normalize_scale_formula(sigma: Any) -> str:
     """Return `sigma`, written as "~ x", "sigma ~ x" or "x", in the form "sigma ~ x"."""
     if isinstance(sigma, str):
         left, tilde, right = sigma.partition("~")
-        if not tilde or not re.fullmatch(r"[\w.\s]*", left):  # No tilde, or one as in I(~flag).
+        if not tilde or not re.fullmatch(r"[\w.\s]*", left):  # Any tilde is as in I(~flag).
             left, right = "", sigma
         if left.strip() in ("", "sigma") and right.strip():
             return f"sigma ~ {right.strip()}"
@@ -263,7 +263,7 @@ def _parse_terms(
     """Parse `source`, a part of `formula` in which `group_names` stand for the group terms."""
     dot_names = dot_names if _DOT.search(source) else ()
     terms, referenced_names = _expand_terms(formula, source.strip(), dot_names)
-    for name in referenced_names:  # Those of `. - x` too, which appear in no term.
+    for name in referenced_names:  # These include the x of `. - x`, which is in no term.
         if name not in names and name not in group_names:
             is_code = name.partition(".")[0] in names
             hint = f" If this is Python, write I({name})." * is_code

@@ -19,7 +19,7 @@ from jeffreys_t.numerics.indicators import combine_codes
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
-_RANK_TOLERANCE = 1e-12  # Of a residual, relative to the norm of its column.
+_RANK_TOLERANCE = 1e-12  # It bounds a residual, relative to the norm of its column.
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,12 +9,12 @@ from jeffreys_t.utils.messages import format_rows
 MAX_COLUMNS = 2_000
 MAX_CELLS = 500_000_000
 MAX_GROUP_TERMS = 8
-MAX_GROUP_COLUMNS = 8  # In one term.
+MAX_GROUP_COLUMNS = 8  # This limit applies to each term.
 MAX_GROUP_EFFECTS = 100_000
 # Variances are squares of these magnitudes, and must stay within the range of float64.
 _MAX_LOG10_MAGNITUDE = 145
 _MAGNITUDE_SAMPLE_SIZE = 1000
-# In median absolute deviations. Beyond it, whitening a column erases its other values. The
+# Beyond this many median absolute deviations, whitening a column erases its other values. The
 # covariates of a group term enter through their squares.
 _MAX_PREDICTOR_DISTANCE, _MAX_GROUP_COVARIATE_DISTANCE = 1e11, 1e6
 

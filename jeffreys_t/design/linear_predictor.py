@@ -32,7 +32,7 @@ class LinearPredictor:
 
     terms: tuple[Term, ...]
     variables: dict[Atom, Variable]
-    blocks: list[Block]  # In the order of `terms`.
+    blocks: list[Block]  # They are in the order of `terms`.
     crossings: list[Crossing]
     coefficient_names: tuple[str, ...]
     data: pd.DataFrame = field(default_factory=pd.DataFrame)  # The training columns that it reads.

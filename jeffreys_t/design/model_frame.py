@@ -40,13 +40,13 @@ class Design:
     response: str
     formula: str | None
     n_dropped: int
-    encoding: LinearPredictor = field(repr=False)  # Of the location, mu.
+    encoding: LinearPredictor = field(repr=False)  # This encodes the location, mu.
     argument_columns: dict[str, str]  # The column that `weights` or `offset` was read from, if any.
-    # Over the input rows. None if no row was dropped, or if the design was loaded from a file.
+    # The mask covers the input rows. It is None if none was dropped, and in a loaded design.
     kept_mask: BoolArray | None = field(default=None, repr=False)
-    has_transformed_response: bool = False  # Other than a column, or a column minus a shift.
+    has_transformed_response: bool = False  # A shifted column does not count.
     version: int = VERSION  # A loaded design keeps the encoding rules that it was fitted with.
-    scale_formula: str | None = None  # In the form "sigma ~ x"; None for a constant σ.
+    scale_formula: str | None = None  # It has the form "sigma ~ x", or is None for a constant σ.
     scale_encoding: LinearPredictor | None = field(default=None, repr=False)
     group_encodings: tuple[GroupPredictor, ...] = field(default=(), repr=False)
 
@@ -116,7 +116,7 @@ class Design:
         if self.formula is not None:
             return read_frame(new)
         if is_scalar(new) or (not is_frame(new) and len(names) > 1 and np.ndim(new) == 1):
-            new = [new]  # One row.
+            new = [new]  # The input is a single row.
         table = read_matrix(new)
         has_names = is_frame(new) or (isinstance(new, pd.Series) and new.name is not None)
         if has_names and (not unnamed or set(names) & set(table.names)):

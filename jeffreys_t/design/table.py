@@ -84,7 +84,7 @@ def read_frame(data: Any) -> Table:
         return Table(frame.columns, lambda j: frame[:, j], len(frame), None)
     values = list(data.values())
     n = next((len(v) for v in values if not is_scalar(v)), min(len(values), 1))
-    columns = [[v] * n if is_scalar(v) else v for v in values]  # As pandas reads a dict.
+    columns = [[v] * n if is_scalar(v) else v for v in values]  # pandas broadcasts these too.
     return Table(list(map(str, data)), columns.__getitem__, n, find_index(*values))
 
 

@@ -27,7 +27,7 @@ from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _REFERENCE_ROW_COUNT = 256
 _RELATIVE_TOLERANCE = 1e-10
-_ABSOLUTE_TOLERANCE = 1e-12  # In units of the median magnitude of the variable.
+_ABSOLUTE_TOLERANCE = 1e-12  # Its unit is the median magnitude of the variable.
 _FACTOR_REMEDY = " If these are the levels of a factor, write C(...)."
 
 

@@ -84,10 +84,11 @@ def test_empty_cells_drop_columns_and_preserve_the_column_space(right_side, seed
     assert_array_equal(design.encode(frame).X, X)
 
 
-def test_empty_cell_under_a_spline_that_spans_the_intercept_drops_columns():
+@pytest.mark.parametrize("right_side", ["g / cr(x, df=3) / h", "cr(x, df=3):g:h"])
+def test_empty_baseline_cell_under_a_basis_that_spans_the_intercept_drops_columns(right_side):
     frame = simulate_factorial_data(0)
-    frame = frame[(frame.g != frame.g.max()) | (frame.h != frame.h.max())]
-    X = build_matrix("g / cr(x, df=3) / h", frame)
+    frame = frame[(frame.g != frame.g.min()) | (frame.h != frame.h.min())]
+    X = build_matrix(right_side, frame)
     cell_count = frame.groupby(["g", "h"], observed=True).ngroups
     assert matrix_rank(X) == X.shape[1] == 3 * cell_count
 
