@@ -4,25 +4,23 @@ They stay one whitened vector. A `pm.Potential` would do the same, but could not
 inside a bounded support, and makes `pm.sample_posterior_predictive` warn.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
-from pymc.distributions.transforms import _default_transform
 from pymc.logprob.abstract import _logprob, _logprob_helper
 from pymc.logprob.transforms import Transform
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
 from jeffreys_t.distributions.improper import WhitenedFlat, Whitening, triangularize_factor
-from jeffreys_t.distributions.ops import set_title
+from jeffreys_t.distributions.ops import TransformedRV, set_title
 from jeffreys_t.utils.typing import FloatArray
 
-FIRST_PRIOR_INPUT = 4  # After the generator, the size, and the parameters of `WhitenedFlat`.
+FIRST_PRIOR_INPUT = 4  # The generator, the size and the parameters of `WhitenedFlat` precede it.
 
 
 class Constraint(NamedTuple):
@@ -39,19 +37,21 @@ class ConstrainedWhitening(Whitening):
 
     prior_indices: tuple[int, ...]
     constraints: Mapping[int, Constraint]
-    regression: FloatArray  # Of all coefficients on the constrained ones.
+    regression: FloatArray  # This regresses all coefficients on the constrained ones.
 
     def _get_prior_inputs(self, index: int, inputs: Any) -> list[Any]:
         return inputs[FIRST_PRIOR_INPUT + self.prior_indices.index(index)].owner.inputs
 
-    def _compute_unconstrained(self, vector: Any, index: int, inputs: Any) -> Any:
-        _, center, slope = self.constraints[index]
-        return center + slope * (vector[index] - inputs[2][index])
+    def _iter_arguments(self, vector: Any, inputs: Any) -> Iterator[tuple[Constraint, list[Any]]]:
+        """Yield each constraint, and the arguments of its transform at the whitened `vector`."""
+        for j, constraint in self.constraints.items():
+            unconstrained = constraint.center + constraint.slope * (vector[j] - inputs[2][j])
+            yield constraint, [unconstrained, *self._get_prior_inputs(j, inputs)]
 
     def _replace_constrained(self, vector: Any, values: list[Any]) -> Any:
         indices = list(self.constraints)
         shifted = vector + self.regression @ (pt.stack(values) - vector[indices])
-        return shifted[indices].set(pt.stack(values))  # Exactly, as they may be near a bound.
+        return shifted[indices].set(pt.stack(values))  # Rounding must not cross a bound.
 
     def forward(self, value: Any, *inputs: Any) -> Any:
         values = [
@@ -63,44 +63,27 @@ class ConstrainedWhitening(Whitening):
 
     def backward(self, value: Any, *inputs: Any) -> Any:
         vector = super().backward(value, *inputs)
-        values = [
-            constraint.transform.backward(
-                self._compute_unconstrained(vector, j, inputs), *self._get_prior_inputs(j, inputs)
-            )
-            for j, constraint in self.constraints.items()
-        ]
+        pairs = self._iter_arguments(vector, inputs)
+        values = [constraint.transform.backward(*arguments) for constraint, arguments in pairs]
         return self._replace_constrained(vector, values)
 
     def log_jac_det(self, value: Any, *inputs: Any) -> Any:
         vector, total = super().backward(value, *inputs), super().log_jac_det(value, *inputs)
-        for j, constraint in self.constraints.items():
-            total += np.log(constraint.slope) + constraint.transform.log_jac_det(
-                self._compute_unconstrained(vector, j, inputs), *self._get_prior_inputs(j, inputs)
-            )
+        for constraint, arguments in self._iter_arguments(vector, inputs):
+            total += np.log(constraint.slope) + constraint.transform.log_jac_det(*arguments)
         return total
 
 
-class CoefficientsRV(SymbolicRandomVariable):
+class CoefficientsRV(TransformedRV):
     """The parameters of `WhitenedFlat`, then the prior at each of `prior_indices`."""
 
     prior_indices: tuple[int, ...]
-    whitening: Whitening
 
 
 @_logprob.register(CoefficientsRV)
 def _compute_logp(op: CoefficientsRV, values: Any, *inputs: Any, **_: Any) -> Any:
     priors = zip(op.prior_indices, inputs[FIRST_PRIOR_INPUT:], strict=True)
     return sum(_logprob_helper(prior, values[0][j]) for j, prior in priors)
-
-
-@_support_point.register(CoefficientsRV)
-def _compute_support_point(op: CoefficientsRV, rv: Any, *inputs: Any) -> Any:
-    return op.whitening.backward(pt.zeros_like(inputs[2]), *inputs)
-
-
-@_default_transform.register(CoefficientsRV)
-def _get_whitening(op: CoefficientsRV, rv: Any) -> Transform:
-    return op.whitening
 
 
 class Coefficients(pm.Continuous):
@@ -113,20 +96,21 @@ class Coefficients(pm.Continuous):
         factor: FloatArray,
         priors: Mapping[int, TensorVariable],
         constraints: Mapping[int, Constraint],
-        shape: Any = None,  # Implied by `start`.
+        shape: Any = None,  # PyMC passes this, and `start` implies it.
     ) -> Any:
         rng, size = pt.random.shared_rng(seed=None), normalize_size_param(None)
         parameters = [*map(pt.as_tensor, (start, triangularize_factor(factor))), *priors.values()]
         inputs = [x.type() for x in parameters]
         next_rng, flat = WhitenedFlat.rv_op(*inputs[:2], rng=rng, return_next_rng=True)
+        draws = flat[list(priors)].set(pt.stack(inputs[2:]))
         op = CoefficientsRV(
             inputs=[rng, size, *inputs],
-            outputs=[next_rng, flat[list(priors)].set(pt.stack(inputs[2:]))],
+            outputs=[next_rng, pt.specify_shape(draws, len(start))],
             extended_signature=f"[rng],[size],(p),(p,p){',()' * len(priors)}->[rng],(p)",
         )
-        op.prior_indices, op.whitening = tuple(priors), Whitening()
+        op.prior_indices, op.transform = tuple(priors), Whitening()
         if constraints:
             regression = np.linalg.lstsq(factor[list(constraints)].T, factor.T, rcond=0)[0].T
-            op.whitening = ConstrainedWhitening(tuple(priors), constraints, regression)
+            op.transform = ConstrainedWhitening(tuple(priors), constraints, regression)
         set_title(op, "Coefficients")
         return op(rng, size, *parameters)

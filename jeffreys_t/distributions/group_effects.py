@@ -12,15 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
-from pymc.distributions.transforms import _default_transform
 from pymc.logprob.abstract import _logprob
 from pymc.logprob.transforms import Transform
 from pytensor.tensor import TensorVariable
 from scipy import sparse
 
 from jeffreys_t.distributions import small_matrices as sm
-from jeffreys_t.distributions.ops import set_title
+from jeffreys_t.distributions.ops import TransformedRV, set_title
 from jeffreys_t.numerics.student_t import LOG_SQRT_TWO_PI
 from jeffreys_t.utils.typing import FloatArray
 
@@ -44,9 +42,9 @@ class TermLayout(NamedTuple):
         """Return the term's entries of `vector`, as a vector over the levels for each column."""
         m, q = self.shape
         columns = [vector[self.effects.start + a : self.effects.stop : q] for a in range(q)]
-        return (
-            columns if isinstance(vector, np.ndarray) else [pt.specify_shape(x, m) for x in columns]
-        )
+        if isinstance(vector, np.ndarray):
+            return columns
+        return [pt.specify_shape(column, m) for column in columns]
 
     def whiten_effects(self, vector: Any) -> sm.Vector:
         return sm.multiply_vector(self.whitening.tolist(), self.split_columns(vector))
@@ -71,18 +69,10 @@ class TermLikelihood(NamedTuple):
     """
 
     term_index: int
-    precision: FloatArray  # Of shape (levels, q, q).
+    precision: FloatArray  # Its shape is (levels, q, q).
     information: FloatArray
     coupling: sparse.csr_array
-    rotation: FloatArray | None  # Orthogonal, so the rotated levels have the same prior.
-
-
-class _Conditional(NamedTuple):
-    """w = root·C⁻ᵀ(shift + z) at each level, with standard normal z and C = `factor`."""
-
-    root: sm.Matrix
-    factor: sm.Matrix
-    shift: sm.Vector
+    rotation: FloatArray | None  # It is orthogonal, so the rotated levels have the same prior.
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,8 +101,11 @@ class PartialCentering(Transform):
 
     def _condition_term(
         self, term: TermLikelihood, earlier: dict[int, Any], inputs: Any
-    ) -> _Conditional:
-        """Return the distribution of `term` given the effects of the `earlier` terms."""
+    ) -> tuple[sm.Matrix, sm.Matrix, sm.Vector]:
+        """Return (A, C, s) such that each level has w = A·C⁻ᵀ(s + z), with z standard normal.
+
+        That is the distribution of `term` given the effects of the `earlier` terms.
+        """
         _, beta, sigma, *_ = inputs
         changes = [u - self.effects[self.layouts[k].effects] for k, u in earlier.items()]
         displacement, q = pt.concatenate([beta - self.beta, *changes]), term.precision.shape[-1]
@@ -124,7 +117,7 @@ class PartialCentering(Transform):
             information.append(column * (self.sigma / sigma) ** 2)
         root, factor = self._factorize_precision(term, inputs)
         shift = sm.solve_lower(factor, sm.multiply_vector(sm.transpose_matrix(root), information))
-        return _Conditional(root, factor, shift)
+        return root, factor, shift
 
     def forward(self, value: Any, *inputs: Any) -> Any:
         effects: dict[int, Any] = {}
@@ -156,10 +149,10 @@ class PartialCentering(Transform):
         return total
 
 
-class GroupEffectsRV(SymbolicRandomVariable):
+class GroupEffectsRV(TransformedRV):
     """Parameters β and σ, for the transform only, and the covariance of each whitened term."""
 
-    centering: PartialCentering
+    transform: PartialCentering
 
 
 @_logprob.register(GroupEffectsRV)
@@ -167,22 +160,12 @@ def _compute_logp(
     op: GroupEffectsRV, values: Any, rng: Any, beta: Any, sigma: Any, *covariances: Any, **_: Any
 ) -> Any:
     total = 0.0
-    for layout, covariance in zip(op.centering.layouts, covariances, strict=True):
+    for layout, covariance in zip(op.transform.layouts, covariances, strict=True):
         root = layout.factorize_covariance(covariance)
         z = sm.solve_lower(root, layout.whiten_effects(values[0]))
         log_constant = sm.sum_log_diagonal(root) + len(root) * LOG_SQRT_TWO_PI
         total += layout.log_determinant - (sm.compute_dot(z, z) / 2 + log_constant).sum()
     return total
-
-
-@_support_point.register(GroupEffectsRV)
-def _compute_conditional_mean(op: GroupEffectsRV, rv: Any, *inputs: Any) -> Any:
-    return op.centering.backward(pt.zeros(op.centering.effects.shape), *inputs)
-
-
-@_default_transform.register(GroupEffectsRV)
-def _get_partial_centering(op: GroupEffectsRV, rv: Any) -> Transform:
-    return op.centering
 
 
 class GroupEffects(pm.Continuous):
@@ -195,15 +178,14 @@ class GroupEffects(pm.Continuous):
         beta: TensorVariable,
         sigma: TensorVariable,
         covariances: Sequence[TensorVariable],
-        shape: Any = None,  # Implied by `centering`.
+        shape: Any = None,  # PyMC passes this, and `centering` implies it.
     ) -> Any:
         rng = next_rng = pt.random.shared_rng(seed=None)
         inputs = [x.type() for x in (beta, sigma, *covariances)]
         draws = []
         for layout, covariance in zip(centering.layouts, inputs[2:], strict=True):
-            next_rng, z = pt.random.normal(
-                size=layout.shape[::-1], rng=next_rng, return_next_rng=True
-            )
+            size = layout.shape[::-1]
+            next_rng, z = pt.random.normal(size=size, rng=next_rng, return_next_rng=True)
             root = layout.factorize_covariance(covariance)
             whitened = sm.multiply_vector(root, [z[a] for a in range(len(root))])
             draws.append(layout.unwhiten_effects(whitened))
@@ -213,6 +195,6 @@ class GroupEffects(pm.Continuous):
             outputs=[next_rng, pt.specify_shape(pt.concatenate(draws), centering.effects.shape)],
             extended_signature=f"[rng],(p),(){matrices}->[rng],(e)",
         )
-        op.centering = centering
+        op.transform = centering
         set_title(op, "GroupNormal")
         return op(rng, beta, sigma, *covariances)

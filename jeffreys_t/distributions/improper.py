@@ -81,9 +81,7 @@ class Whitening(Transform):
         return pt.full(tuple(value.shape)[:-1], pt.log(abs(diagonal)).sum(axis=-1))
 
 
-@_default_transform.register(FlatRV)
-def _build_whitening_transform(op: FlatRV, rv: Any) -> Transform:
-    return Whitening()
+_default_transform.register(FlatRV, lambda op, rv: Whitening())
 
 
 class PowerLawRV(ImproperRV):

@@ -6,87 +6,70 @@ expit(u). The transform's "Jacobian" is the density of u divided by P(ν | β, �
 an exact conditional draw. The model therefore retains a free `nu` and a pointwise likelihood.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
-from pymc.distributions.transforms import _default_transform
 from pymc.logprob.abstract import _logprob
 from pymc.logprob.transforms import Transform
 from pytensor.tensor import TensorVariable
 
-from jeffreys_t.distributions.ops import set_title
+from jeffreys_t.distributions.ops import TransformedRV, set_title
 from jeffreys_t.utils.typing import FloatArray
 
 
-class MarginalizedNuRV(SymbolicRandomVariable):
-    """A discrete prior on ν. Its parameter, the log likelihood at each ν, is for the transform."""
-
-    extended_signature = "[rng],(k)->[rng],()"
-    nu_values: FloatArray
-    probabilities: FloatArray
-
-    def compute_log_conditional(self, log_likelihood: Any) -> TensorVariable:
-        """Compute log P(ν | β, σ, y) at each of `nu_values`."""
-        return pt.special.log_softmax(log_likelihood + np.log(self.probabilities), axis=-1)
-
-
+@dataclass(frozen=True, eq=False)
 class ConditionalQuantile(Transform):
     name = "quantile"
     ndim_supp = 0
 
-    def __init__(self, op: MarginalizedNuRV) -> None:
-        self.op = op
+    nu_values: FloatArray
+    probabilities: FloatArray  # These are the prior's.
 
-    def _find_index(self, value: Any, log_likelihood: Any) -> TensorVariable:
-        cdf = pt.exp(self.op.compute_log_conditional(log_likelihood)).cumsum()[:-1]
+    def _compute_log_conditional(self, inputs: Any) -> TensorVariable:
+        """Compute log P(ν | β, σ, y) at each of `nu_values`."""
+        return pt.special.log_softmax(inputs[1] + np.log(self.probabilities), axis=-1)
+
+    def _find_index(self, value: Any, inputs: Any) -> TensorVariable:
+        cdf = pt.exp(self._compute_log_conditional(inputs)).cumsum()[:-1]
         return (cdf < pt.sigmoid(value)).sum()
 
     def forward(self, value: Any, *inputs: Any) -> Any:
-        probabilities = pt.exp(self.op.compute_log_conditional(inputs[1]))
-        return pt.special.logit(probabilities @ (1 + pt.sign(value - self.op.nu_values)) / 2)
+        probabilities = pt.exp(self._compute_log_conditional(inputs))
+        return pt.special.logit(probabilities @ (1 + pt.sign(value - self.nu_values)) / 2)
 
     def backward(self, value: Any, *inputs: Any) -> Any:
-        return pt.as_tensor(self.op.nu_values)[self._find_index(value, inputs[1])]
+        return pt.as_tensor(self.nu_values)[self._find_index(value, inputs)]
 
     def log_jac_det(self, value: Any, *inputs: Any) -> Any:
-        log_probability = self.op.compute_log_conditional(inputs[1])[
-            self._find_index(value, inputs[1])
-        ]
+        log_probability = self._compute_log_conditional(inputs)[self._find_index(value, inputs)]
         return -pt.softplus(value) - pt.softplus(-value) - log_probability
 
 
-@_default_transform.register(MarginalizedNuRV)
-def _build_quantile_transform(op: MarginalizedNuRV, rv: Any) -> Transform:
-    return ConditionalQuantile(op)
+class MarginalizedNuRV(TransformedRV):
+    """A discrete prior on ν. Its parameter, the log likelihood at each ν, is for the transform."""
+
+    extended_signature = "[rng],(k)->[rng],()"
 
 
 @_logprob.register(MarginalizedNuRV)
 def _compute_logp(op: MarginalizedNuRV, values: Any, *_: Any, **__: Any) -> Any:
-    return pt.log((pt.eq(values[0][..., None], op.nu_values) * op.probabilities).sum(axis=-1))
-
-
-@_support_point.register(MarginalizedNuRV)
-def _compute_conditional_median(op: MarginalizedNuRV, rv: Any, *inputs: Any) -> Any:
-    return ConditionalQuantile(op).backward(0.0, *inputs)
+    is_atom = pt.eq(values[0][..., None], op.transform.nu_values)
+    return pt.log((is_atom * op.transform.probabilities).sum(axis=-1))
 
 
 class MarginalizedNu(pm.Continuous):
     @classmethod
     def dist(
-        cls,
-        nu_values: FloatArray,
-        probabilities: FloatArray,
-        log_likelihood: TensorVariable,
-        title: str,
+        cls, nu_values: FloatArray, probabilities: FloatArray, log_likelihood: Any, title: str
     ) -> Any:
         rng = pt.random.shared_rng(seed=None)
         next_rng, index = pt.random.categorical(probabilities, rng=rng, return_next_rng=True)
         op = MarginalizedNuRV(
             inputs=[rng, log_likelihood.type()], outputs=[next_rng, pt.as_tensor(nu_values)[index]]
         )
-        op.nu_values, op.probabilities = nu_values, probabilities
+        op.transform = ConditionalQuantile(nu_values, probabilities)
         set_title(op, title)
         return op(rng, log_likelihood)

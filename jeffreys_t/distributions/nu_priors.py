@@ -6,6 +6,7 @@ A log density is the specification's formula applied to a tensor. That of the Je
 
 from collections.abc import Sequence
 from copy import copy
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -90,9 +91,8 @@ class NuPriorRV(SymbolicRandomVariable):
 
     def has_finite_mass(self, lower: TensorVariable) -> TensorVariable:
         """Test whether the prior is normalizable above `lower`."""
-        return pt.where(
-            lower > 0, *(np.array(is_normalizable(self.prior, bound)) for bound in (1, 0))
-        )
+        if_truncated, if_whole = (np.array(is_normalizable(self.prior, x)) for x in (1, 0))
+        return pt.where(lower > 0, if_truncated, if_whole)
 
     def check_domain(
         self, result: Any, lower: Any, values: Sequence[Any], check: Any = check_parameters
@@ -115,34 +115,24 @@ def _compute_logp(
 
 
 def _compute_log_tail(
-    op: NuPriorRV, nu: Any, size: Any, lower: Any, values: Any, *, is_upper_tail: bool
+    op: NuPriorRV, nu: Any, rng: Any, size: Any, lower: Any, *values: Any, is_upper_tail: bool
 ) -> Any:
     """Compute log P(ν > nu) or log P(ν ≤ nu) by separate integrals, to avoid cancellation."""
     in_support = (nu > lower) & (nu < np.inf)
     threshold = pt.where(in_support, nu, lower + 1)
-    log_tail_mass = (
-        op.compute_log_mass(threshold, values)
-        if is_upper_tail
-        else op.compute_log_mass(lower, values, threshold - lower)
-    )
-    log_probability = pt.minimum(log_tail_mass - op.compute_log_mass(lower, values), 0)
-    log_probability = pt.where(
-        in_support, log_probability, pt.where(pt.eq(nu > lower, int(is_upper_tail)), -np.inf, 0)
-    )
-    log_probability = check_parameters(
-        log_probability, op.has_finite_mass(lower), msg="lower > 0, for a finite mass"
-    )
-    return maybe_resize(op.check_domain(log_probability, lower, values), size)
+    if is_upper_tail:
+        log_tail_mass = op.compute_log_mass(threshold, values)
+    else:
+        log_tail_mass = op.compute_log_mass(lower, values, threshold - lower)
+    log_inside = pt.minimum(log_tail_mass - op.compute_log_mass(lower, values), 0)
+    log_outside = pt.where(pt.eq(nu > lower, int(is_upper_tail)), -np.inf, 0)
+    result = pt.where(in_support, log_inside, log_outside)
+    result = check_parameters(result, op.has_finite_mass(lower), msg="lower > 0, for a finite mass")
+    return maybe_resize(op.check_domain(result, lower, values), size)
 
 
-@_logcdf.register(NuPriorRV)
-def _compute_logcdf(op: NuPriorRV, nu: Any, rng: Any, size: Any, lower: Any, *values: Any) -> Any:
-    return _compute_log_tail(op, nu, size, lower, values, is_upper_tail=False)
-
-
-@_logccdf.register(NuPriorRV)
-def _compute_logccdf(op: NuPriorRV, nu: Any, rng: Any, size: Any, lower: Any, *values: Any) -> Any:
-    return _compute_log_tail(op, nu, size, lower, values, is_upper_tail=True)
+_logcdf.register(NuPriorRV, partial(_compute_log_tail, is_upper_tail=False))
+_logccdf.register(NuPriorRV, partial(_compute_log_tail, is_upper_tail=True))
 
 
 @_icdf.register(NuPriorRV)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.interpolate import make_interp_spline
 from scipy.special import logit, logsumexp
 
-from jeffreys_t.distributions.ops import QuantileOp
+from jeffreys_t.distributions.ops import ArrayOp
 from jeffreys_t.prior_normalization import ASINH_LOG_EXCESS_RANGE, is_normalizable
 from jeffreys_t.priors import ContinuousPrior
 from jeffreys_t.utils.typing import FloatArray
@@ -33,10 +33,9 @@ def _build_quantile_function(
     v = edges[:-1, None] + step * (_ROOTS + 1) / 2
     log_density = prior.log_density(lower - prior.lower + np.exp(np.sinh(v)))
     log_cell_masses = logsumexp(log_density + np.sinh(v), b=np.cosh(v) * _WEIGHTS, axis=1)
-    logits = (
-        np.logaddexp.accumulate(log_cell_masses[:-1])
-        - np.logaddexp.accumulate(log_cell_masses[:0:-1])[::-1]
-    )
+    log_mass_below = np.logaddexp.accumulate(log_cell_masses[:-1])
+    log_mass_above = np.logaddexp.accumulate(log_cell_masses[:0:-1])[::-1]
+    logits = log_mass_below - log_mass_above
     mask = np.abs(logits) < _MAX_LOGIT
     spline = make_interp_spline(logits[mask], edges[1:-1][mask], k=_SPLINE_DEGREE)
 
@@ -47,7 +46,7 @@ def _build_quantile_function(
     return compute_quantile
 
 
-class NuQuantile(QuantileOp):
+class NuQuantile(ArrayOp):
     """(q, lower, the values of the prior's `field_names`) -> ν."""
 
     __props__ = ("prior", "field_names")

@@ -1,12 +1,14 @@
-"""Helpers for random variables, and bases for Ops that wrap a function in every backend."""
+"""Bases for random variables, and for Ops that wrap a function in every backend."""
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
 from pymc.distributions.shape_utils import implicit_size_from_params, rv_size_is_none
+from pymc.distributions.transforms import _default_transform
 from pymc.pytensorf import normalize_rng_param
 from pytensor.compile import optdb
 from pytensor.gradient import grad_not_implemented, undefined_grad
@@ -29,6 +31,20 @@ def prepare_rv_inputs(parameters: Sequence[Any], size: Any, rng: Any) -> tuple[A
     return rng, size, [rng, size.type(), *(parameter.type() for parameter in parameters)]
 
 
+class TransformedRV(SymbolicRandomVariable):
+    """A variable that holds its default `transform`, whose origin is its support point."""
+
+    transform: Any
+
+
+_default_transform.register(TransformedRV, lambda op, rv: op.transform)
+
+
+@_support_point.register(TransformedRV)
+def _transform_origin(op: TransformedRV, rv: Any, *inputs: Any) -> Any:
+    return op.transform.backward(pt.zeros(rv.type.shape), *inputs)
+
+
 class PortableOp(Op):
     """An Op that provides its own JAX implementation."""
 
@@ -42,7 +58,7 @@ class ArrayOp(PortableOp):
     The first row is the result. Any others are its derivatives in the first inputs, in order.
     """
 
-    output_row_count: ClassVar[int] = 1
+    output_row_count = 1
 
     def compute_rows(self, *inputs: np.ndarray) -> np.ndarray:
         raise NotImplementedError
@@ -82,22 +98,17 @@ class ArrayOp(PortableOp):
         @call_op.defjvp
         def compute_jvp(inputs: Any, tangents: Any) -> tuple[Any, Any]:
             rows = call_op(*inputs)
-            output_tangent = sum(
-                derivative * tangent
-                for derivative, tangent in zip(rows[1:], tangents, strict=False)
-            )
+            pairs = zip(rows[1:], tangents, strict=False)
+            output_tangent = sum(derivative * tangent for derivative, tangent in pairs)
             return rows, jax.numpy.zeros_like(rows).at[0].set(output_tangent)
 
         return call_op
 
 
-class QuantileOp(ArrayOp):
-    """An `ArrayOp` that runs as Python under numba: no sampler evaluates a quantile."""
-
-
-@numba_funcify.register(QuantileOp)
-def _build_python_fallback(op: QuantileOp, node: Any, **_: Any) -> Any:
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # About speed.
+@numba_funcify.register(ArrayOp)
+def _build_python_fallback(op: ArrayOp, node: Any, **_: Any) -> Any:
+    """Call Python from numba, which suffices for an Op that no sampler evaluates."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # It warns about speed.
         return generate_fallback_impl(op, node)
 
 

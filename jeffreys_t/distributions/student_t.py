@@ -1,6 +1,7 @@
 """The t of point, rounded and censored observations, with optional skewness, for every ν."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,11 +14,10 @@ from pymc.logprob.abstract import _icdf, _logccdf, _logcdf, _logprob
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.blockwise import Blockwise
 
-from jeffreys_t.distributions.ops import QuantileOp, prepare_rv_inputs, set_title
+from jeffreys_t.distributions.ops import ArrayOp, prepare_rv_inputs, set_title
 from jeffreys_t.distributions.student_t_ops import (
     LogIntervalProbability,
     LogNormalizingConstant,
-    LogSkewIntervalProbability,
     TwoPieceMedian,
 )
 from jeffreys_t.families import SkewT
@@ -55,7 +55,7 @@ def student_t_logcdf(value: Any, nu: Any, mu: Any = 0.0, sigma: Any = 1.0) -> Te
     return check_parameters(logcdf, pt.gt(nu, 0), pt.gt(sigma, 0), msg="nu > 0, sigma > 0")
 
 
-class _StandardQuantile(QuantileOp):
+class _StandardQuantile(ArrayOp):
     """(probability, ν, skew) -> the quantile at μ = 0 and σ = 1."""
 
     __props__ = ()
@@ -75,7 +75,7 @@ class TParameters(NamedTuple):
     mu: Any
     sigma: Any
     skew: Any = None
-    bounds: Sequence[Any] = ()  # As in `Observations.bounds`; empty without intervals.
+    bounds: Sequence[Any] = ()  # These are `Observations.bounds`, if there are intervals.
 
     @classmethod
     def from_inputs(cls, inputs: Sequence[Any]) -> Self:
@@ -109,24 +109,10 @@ class TParameters(NamedTuple):
         log_density = log_constant - 0.5 * (nu + 1) * pt.log1p(z**2 / nu)
         if not bounds:
             return log_density
-        log_mass = (
-            LogIntervalProbability().apply_elementwise(residual, sigma, nu, *bounds)
-            if skew is None
-            else LogSkewIntervalProbability().apply_elementwise(residual, sigma, nu, skew, *bounds)
-        )
+        shape_parameters = [nu] if skew is None else [nu, skew]
+        op = LogIntervalProbability(is_skewed=skew is not None)
+        log_mass = op.apply_elementwise(residual, sigma, *shape_parameters, *bounds)
         return pt.where(pt.eq(*bounds), log_density, log_mass)
-
-    def compute_log_tail(self, value: Any, *, is_upper_tail: bool) -> TensorVariable:
-        """Compute log P(Y > `value`) or log P(Y ≤ `value`).
-
-        Both come from the tail on `value`'s side of the mode, which avoids cancellation.
-        """
-        residual, skew = value - self.compute_mode(), self.get_skew()
-        is_below = residual < 0
-        width = pt.where(is_below, 1 - skew, 1 + skew)
-        distance = pt.where(is_below, residual, -residual)
-        log_tail = pt.log(width) + student_t_logcdf(distance, self.nu, sigma=self.sigma * width)
-        return pt.where(~is_below if is_upper_tail else is_below, log_tail, pt.log1mexp(log_tail))
 
     def check_domain(self, result: Any, check: Any = check_parameters) -> TensorVariable:
         conditions = self.nu > 0, self.sigma > 0, abs(self.get_skew()) < 1
@@ -161,16 +147,25 @@ def _compute_logp(op: StudentTRV, values: Any, rng: Any, size: Any, *inputs: Any
     return maybe_resize(t.check_domain(t.compute_log_likelihood(values[0])), size)
 
 
-@_logcdf.register(StudentTRV)
-def _compute_logcdf(op: StudentTRV, value: Any, rng: Any, size: Any, *inputs: Any) -> Any:
+def _compute_log_tail(
+    op: StudentTRV, value: Any, rng: Any, size: Any, *inputs: Any, is_upper_tail: bool
+) -> Any:
+    """Compute log P(Y > `value`) or log P(Y ≤ `value`).
+
+    Both come from the tail on `value`'s side of the mode, which avoids cancellation.
+    """
     t = TParameters.from_inputs(inputs)
-    return maybe_resize(t.check_domain(t.compute_log_tail(value, is_upper_tail=False)), size)
+    residual, skew = value - t.compute_mode(), t.get_skew()
+    is_below = residual < 0
+    width = pt.where(is_below, 1 - skew, 1 + skew)
+    distance = pt.where(is_below, residual, -residual)
+    log_tail = pt.log(width) + student_t_logcdf(distance, t.nu, sigma=t.sigma * width)
+    result = pt.where(~is_below if is_upper_tail else is_below, log_tail, pt.log1mexp(log_tail))
+    return maybe_resize(t.check_domain(result), size)
 
 
-@_logccdf.register(StudentTRV)
-def _compute_logccdf(op: StudentTRV, value: Any, rng: Any, size: Any, *inputs: Any) -> Any:
-    t = TParameters.from_inputs(inputs)
-    return maybe_resize(t.check_domain(t.compute_log_tail(value, is_upper_tail=True)), size)
+_logcdf.register(StudentTRV, partial(_compute_log_tail, is_upper_tail=False))
+_logccdf.register(StudentTRV, partial(_compute_log_tail, is_upper_tail=True))
 
 
 @_icdf.register(StudentTRV)

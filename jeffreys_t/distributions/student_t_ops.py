@@ -24,7 +24,12 @@ from jeffreys_t.numerics.two_piece_median import compute_two_piece_medians
 from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
-_DIFFERENCE_STEP = 1e-5  # In α, and relative in ν.
+_DIFFERENCE_STEP = 1e-5  # The step is absolute in the skewness, and relative in ν.
+
+
+def _get_cache_key(kernel: Any) -> str:
+    """Return the name of `kernel`, which has a digest of this file and of the kernels it calls."""
+    return kernel.py_func.__qualname__
 
 
 class LogNormalizingConstant(PortableOp):
@@ -39,11 +44,9 @@ class LogNormalizingConstant(PortableOp):
         self.order = order
 
     def evaluate_formula(self, nu: Any, xp: Any) -> Any:
-        return (
-            differentiate_log_constant(nu)
-            if self.order
-            else compute_log_constant(nu, xp) - LOG_SQRT_TWO_PI
-        )
+        if self.order:
+            return differentiate_log_constant(nu)
+        return compute_log_constant(nu, xp) - LOG_SQRT_TWO_PI
 
     def make_node(self, *inputs: Any) -> Apply:
         return Apply(self, [pt.as_tensor(inputs[0], ndim=0).astype("float64")], [pt.dscalar()])
@@ -53,14 +56,9 @@ class LogNormalizingConstant(PortableOp):
 
     def pullback(self, inputs: Sequence[Any], outputs: Sequence[Any], cotangents: Any) -> list[Any]:
         [nu] = inputs
-        return [
-            cotangents[0]
-            * (
-                pt.grad(self.evaluate_formula(nu, pt), nu)
-                if self.order
-                else LogNormalizingConstant(1)(nu)
-            )
-        ]
+        if self.order:
+            return [cotangents[0] * pt.grad(self.evaluate_formula(nu, pt), nu)]
+        return [cotangents[0] * LogNormalizingConstant(1)(nu)]
 
     def build_jax_function(self, jax: Any) -> Callable[..., Any]:
         return lambda nu: self.evaluate_formula(nu, jax.numpy)
@@ -74,97 +72,78 @@ def _build_numba_log_constant(op: LogNormalizingConstant, **_: Any) -> tuple[Any
     def evaluate_log_constant(nu: Any) -> Any:
         return np.asarray(compute_log_constant_and_derivative(nu.item())[order])
 
-    return evaluate_log_constant, f"{_SOURCE_DIGEST}_constant_{order}"
+    return evaluate_log_constant, f"{_get_cache_key(_compute_interval_rows)}_constant_{order}"
+
+
+class KernelOp(ArrayOp):
+    """An `ArrayOp` whose compiled `kernel` takes a matrix with a row for each input."""
+
+    kernel: Any
+
+    def compute_rows(self, *inputs: FloatArray) -> FloatArray:
+        return type(self).kernel(np.stack(inputs))
+
+
+@register_funcify_and_cache_key(KernelOp)
+def _build_numba_kernel_call(op: KernelOp, **_: Any) -> tuple[Any, str]:
+    kernel = type(op).kernel
+
+    @numba_njit(fastmath=False)
+    def call_kernel(*inputs: Any) -> Any:
+        return kernel(np.vstack(inputs))
+
+    return call_kernel, _get_cache_key(kernel)
 
 
 @compile_kernel
-def _compute_interval_rows(
-    residual: FloatArray,
-    sigma: FloatArray,
-    nu: FloatArray,
-    skew: FloatArray | None,
-    below: FloatArray,
-    above: FloatArray,
-) -> FloatArray:
+def _compute_interval_rows(inputs: FloatArray) -> FloatArray:
     """Compute the log probability and its derivatives in r, σ, ν and any skew; 0 for a point."""
-    out = np.zeros((4 if skew is None else 5, len(residual)))
+    residual, sigma, nu, below, above = inputs[0], inputs[1], inputs[2], inputs[-2], inputs[-1]
+    is_symmetric, out = len(inputs) == 5, np.zeros((len(inputs) - 1, len(residual)))
     table, table_nu = np.empty((0, 2)), np.nan
     for i in range(len(residual)):
         if below[i] < above[i]:
             if nu[i] != table_nu:
                 table, table_nu = tabulate_coefficients(nu[i]), nu[i]
             z, lower, upper = residual[i] / sigma[i], below[i] / sigma[i], above[i] / sigma[i]
-            if skew is None:
+            if is_symmetric:
                 log_p, dz, dlog_z, dnu = compute_log_interval(z, lower, upper, nu[i], table)
             else:
                 log_p, dz, dlog_z, dnu, out[4, i] = compute_log_skewed_interval(
-                    z, lower, upper, skew[i], nu[i], table
+                    z, lower, upper, inputs[3, i], nu[i], table
                 )
             out[0, i], out[3, i] = log_p, dnu
             out[1, i], out[2, i] = dz / sigma[i], -dlog_z / sigma[i]
     return out
 
 
-class LogIntervalProbability(ArrayOp):
-    """(r, σ, ν, below, above) -> log P(r + below < σT < r + above), or 0 if below = above."""
+class LogIntervalProbability(KernelOp):
+    """(r, σ, ν, any skew, below, above) -> log P(r + below < σT < r + above), or 0 for a point."""
 
-    __props__ = ()
-    output_row_count = 4
+    __props__ = ("output_row_count",)
+    kernel = _compute_interval_rows
 
-    def compute_rows(self, *inputs: FloatArray) -> FloatArray:
-        # Writable copies, so that one compiled signature serves every caller.
-        residual, sigma, nu, below, above = map(np.array, inputs)
-        return _compute_interval_rows(residual, sigma, nu, None, below, above)
+    def __init__(self, is_skewed: bool = False) -> None:
+        self.output_row_count = 4 + is_skewed
 
 
-@register_funcify_and_cache_key(LogIntervalProbability)
-def _build_numba_log_interval(op: LogIntervalProbability, **_: Any) -> tuple[Any, str]:
-    @numba_njit(fastmath=False)
-    def evaluate_log_interval(residual: Any, sigma: Any, nu: Any, below: Any, above: Any) -> Any:
-        return _compute_interval_rows(
-            residual.copy(), sigma.copy(), nu.copy(), None, below.copy(), above.copy()
-        )
-
-    return evaluate_log_interval, _SOURCE_DIGEST
+@compile_kernel
+def _compute_median_rows(inputs: FloatArray) -> FloatArray:
+    return compute_two_piece_medians(inputs[0], inputs[1])
 
 
-class LogSkewIntervalProbability(ArrayOp):
-    """As `LogIntervalProbability` for the two-piece t: (r, σ, ν, skew, below, above)."""
+class TwoPieceMedian(KernelOp):
+    """(ν, skew) -> `compute_two_piece_medians`. `order` is 1 inside a gradient.
 
-    __props__ = ()
-    output_row_count = 5
-
-    def compute_rows(self, *inputs: FloatArray) -> FloatArray:
-        return _compute_interval_rows(*map(np.array, inputs))
-
-
-@register_funcify_and_cache_key(LogSkewIntervalProbability)
-def _build_numba_log_skew_interval(op: LogSkewIntervalProbability, **_: Any) -> tuple[Any, str]:
-    @numba_njit(fastmath=False)
-    def evaluate_log_skew_interval(
-        residual: Any, sigma: Any, nu: Any, skew: Any, below: Any, above: Any
-    ) -> Any:
-        return _compute_interval_rows(
-            residual.copy(), sigma.copy(), nu.copy(), skew.copy(), below.copy(), above.copy()
-        )
-
-    return evaluate_log_skew_interval, f"{_SOURCE_DIGEST}_skew"
-
-
-class TwoPieceMedian(ArrayOp):
-    """(ν, skew) -> `compute_two_piece_medians`. `order` 1 serves the rows of the derivatives.
-
-    Those are differentiated by central differences, with a relative error of about 1e-9.
+    Second derivatives are central differences of the first, with a relative error of about 1e-9.
     """
 
     __props__ = ("order",)
     output_row_count = 3
+    kernel = _compute_median_rows
 
     def __init__(self, order: int = 0) -> None:
         self.order = order
-
-    def compute_rows(self, *inputs: FloatArray) -> FloatArray:
-        return compute_two_piece_medians(*map(np.array, inputs))
 
     def pullback(self, inputs: Sequence[Any], outputs: Sequence[Any], cotangents: Any) -> list[Any]:
         evaluate: Any = TwoPieceMedian(order=1)
@@ -176,16 +155,3 @@ class TwoPieceMedian(ArrayOp):
             evaluate(nu, skew + step) - evaluate(nu, skew - step),
         )
         return [(rows * cotangents[0]).sum(axis=0) / (2 * step) for rows in differences]
-
-
-@register_funcify_and_cache_key(TwoPieceMedian)
-def _build_numba_median(op: TwoPieceMedian, **_: Any) -> tuple[Any, str]:
-    @numba_njit(fastmath=False)
-    def evaluate_medians(nu: Any, skew: Any) -> Any:
-        return compute_two_piece_medians(nu.copy(), skew.copy())
-
-    return evaluate_medians, f"{_SOURCE_DIGEST}_median"
-
-
-# The name holds a digest of this file and of what it calls, so PyTensor's cache cannot go stale.
-_SOURCE_DIGEST = _compute_interval_rows.py_func.__qualname__

@@ -16,7 +16,7 @@ from jeffreys_t.model_check.graph_analysis import OutsideTheoryError
 from jeffreys_t.model_check.level_scales import assess_level_scales, embed_report, find_level_tails
 from jeffreys_t.model_check.tail_behavior import CoefficientPrior, TailBehavior
 from jeffreys_t.regression_spec import RegressionSpec
-from jeffreys_t.utils.typing import BoolArray, IndexArray
+from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 _INFINITE_MASS_AT_SMALL_NU = "the prior on ν has infinite mass near 0"
 
@@ -27,7 +27,7 @@ class ExtractedRegression:
 
     spec: RegressionSpec
     coefficient_priors: Sequence[CoefficientPrior]
-    scale_tails: Sequence[TailBehavior]  # Of σ, or of the exponential of each coefficient of W.
+    scale_tails: Sequence[TailBehavior]  # These describe σ, or exp(γ) for each coefficient of W.
     tau_tails: Sequence[TailBehavior]
 
     @property
@@ -40,10 +40,8 @@ def assess_regression(regression: ExtractedRegression) -> ProprietyReport:
     if not all(x.is_proper or x.is_pure_power for x in regression.tau_tails):
         raise OutsideTheoryError("the prior on a τ is neither proper nor a pure power")
     regression = _remove_constant_scale_design(regression)
-    if regression.spec.observations.scale_design is None:
-        report = _assess_constant_scale(regression)
-    else:
-        report = _assess_scale_model(regression)
+    W = regression.spec.observations.scale_design
+    report = _assess_constant_scale(regression) if W is None else _assess_scale_model(regression, W)
     # A multiple of an unrestricted prior dominates a restricted one, but not conversely.
     if report.verdict == "improper" and any(x.is_restricted for x in regression.coefficient_priors):
         raise OutsideTheoryError(
@@ -69,51 +67,43 @@ def _assess_constant_scale(regression: ExtractedRegression) -> ProprietyReport:
         return _assess_with_sigma_power(regression, tails.exponent_at_zero)
     if not tails.is_pure_power:
         raise OutsideTheoryError("the prior on σ is neither proper nor a pure power")
-    spec = _replace_log_sigma_exponent(regression.spec, tails.exponent_at_zero)
-    return _assess_with_sigma_power(replace(regression, spec=spec), None)
+    return _assess_with_power_prior(regression, tails.exponent_at_zero)
 
 
-def _assess_scale_model(regression: ExtractedRegression) -> ProprietyReport:
-    observations = regression.spec.observations
-    assert observations.scale_design is not None
-    exponents = np.array(
-        [(x.exponent_at_zero, x.exponent_at_infinity) for x in regression.scale_tails]
-    )
-    if np.all(exponents == inf):  # Lighter than exponential in γ, as a normal prior is.
+def _assess_scale_model(regression: ExtractedRegression, W: FloatArray) -> ProprietyReport:
+    observations, tails = regression.spec.observations, regression.scale_tails
+    exponents = np.array([(x.exponent_at_zero, x.exponent_at_infinity) for x in tails])
+    if np.all(exponents == inf):  # The tails of γ are lighter than exponential, as normal ones are.
         return _assess_with_sigma_power(regression, inf)
-    level_tails = find_level_tails(observations.scale_design, regression.scale_tails)
+    level_tails = find_level_tails(W, tails)
     if level_tails and observations.censored is None and not observations.groups:
         report = _assess_with_sigma_power(regression, inf)
         if report.verdict != "proper":
             return report
         return assess_level_scales(regression.spec, level_tails, regression.flat_mask)
-    if not has_constant_in_span(list(observations.scale_design.T), observations.n):
-        return _assess_with_known_scales(regression)
+    if not has_constant_in_span(list(W.T), len(W)):
+        return _assess_with_known_scales(regression, W.any(axis=1))
     if not exponents.any():
-        spec = _replace_log_sigma_exponent(regression.spec, 0)
-        return _assess_with_sigma_power(replace(regression, spec=spec), None)
+        return _assess_with_power_prior(regression, 0)
     if np.all(exponents >= 0):  # The density of γ is bounded, so the flat prior dominates it.
-        flat_tails = [TailBehavior(0, 0)] * len(exponents)
-        report = _assess_scale_model(replace(regression, scale_tails=flat_tails))
+        report = _assess_with_power_prior(regression, 0)
         if report.verdict != "improper":
             return report
     raise OutsideTheoryError("no conditions are known for these priors on the scales")
 
 
-def _assess_with_known_scales(regression: ExtractedRegression) -> ProprietyReport:
+def _assess_with_known_scales(regression: ExtractedRegression, mask: BoolArray) -> ProprietyReport:
     """Assess a model whose scales cannot all go to 0 together, which the guard's rules assume.
 
-    The likelihood of the rows with a known scale is bounded, so they leave a proper posterior
-    proper. It is positive near any exact fit, so they do not remove a singularity at σ = 0.
+    The rows outside `mask` have a known scale. Their likelihood is bounded, so they leave a proper
+    posterior proper. It is positive near any exact fit, so a singularity at σ = 0 remains.
     """
     report = _assess_with_sigma_power(regression, inf)
     if report.verdict == "improper":  # The violation holds for every value of the scales.
         return report
-    observations = regression.spec.observations
-    assert observations.scale_design is not None
-    mask = observations.scale_design.any(axis=1)
+    groups = regression.spec.observations.groups
     # The default prior on the group covariances depends on the scales of all rows.
-    if mask.any() and not mask.all() and len(regression.tau_tails) == len(observations.groups):
+    if mask.any() and not mask.all() and len(regression.tau_tails) == len(groups):
         subset = replace(regression, spec=regression.spec.select_rows(mask))
         subset = _remove_constant_scale_design(subset)
         report = assess_regression(subset)
@@ -179,18 +169,18 @@ def _assess_mixed_priors(
 def _select_columns(spec: RegressionSpec, indices: IndexArray) -> RegressionSpec:
     observations = spec.observations
     terms = tuple(observations.terms[j] for j in indices)
-    return replace(
-        spec, observations=replace(observations, X=observations.X[:, indices], terms=terms)
-    )
+    observations = replace(observations, X=observations.X[:, indices], terms=terms)
+    return replace(spec, observations=observations)
 
 
-def _replace_log_sigma_exponent(spec: RegressionSpec, exponent: float) -> RegressionSpec:
-    """Return `spec` with `log_sigma_exponent` equal to `exponent`."""
-    prior, a = spec.prior, 1 - exponent / 2
+def _assess_with_power_prior(regression: ExtractedRegression, exponent: float) -> ProprietyReport:
+    """Assess `regression` under the improper density σ^`exponent` for log σ."""
+    spec, prior, a = regression.spec, regression.spec.prior, 1 - exponent / 2
     if isinstance(prior, priors.JeffreysRule) and a != 1 + spec.observations.p / 2:
         # With another exponent the joint prior is not the Jeffreys-rule prior.
         prior = NuPriorTails(0.0, prior.power_at_lower, prior.power_at_infinity)
-    return replace(spec, prior=replace(prior, a=a))
+    spec = replace(spec, prior=replace(prior, a=a))
+    return _assess_with_sigma_power(replace(regression, spec=spec), None)
 
 
 def _assess_spec(

@@ -1,8 +1,7 @@
 """The propriety guard for a user-defined PyMC or Bambi model."""
 
-from collections.abc import Mapping, Sequence
 from copy import copy
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -21,7 +20,7 @@ from jeffreys_t.model_check.extraction import (
     extract_tilted_tails,
 )
 from jeffreys_t.model_check.graph_analysis import ModelGraph, OutsideTheoryError
-from jeffreys_t.model_check.mean_extraction import GroupStructure, MeanGraph
+from jeffreys_t.model_check.mean_extraction import MeanGraph
 from jeffreys_t.model_check.tail_behavior import PositiveVariables, TailBehavior
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.utils.messages import format_list
@@ -29,17 +28,8 @@ from jeffreys_t.utils.progress import track_progress
 from jeffreys_t.utils.typing import FloatArray
 
 
-@runtime_checkable
-class BambiModel(Protocol):
-    """The members of `bambi.Model` that `check_model` uses."""
-
-    built: bool
-
-    def build(self) -> None: ...
-
-
 @track_progress("Checking the model")
-def check_model(model: pm.Model | BambiModel) -> ProprietyReport:
+def check_model(model: Any) -> ProprietyReport:
     """Run the guard on a regression written by hand or by Bambi.
 
     From the model's graph it extracts the observed `Normal`, `StudentT` or `jt.SkewStudentT`
@@ -76,7 +66,7 @@ def _build_graph(model: Any) -> ModelGraph:
     """Return the graph of `model`; a Bambi model is built on a copy."""
     if isinstance(model, pm.Model):
         return ModelGraph(model)
-    if not isinstance(model, BambiModel):
+    if not (hasattr(model, "build") and hasattr(model, "built")):
         raise TypeError(
             f"check_model takes a pm.Model or a bambi.Model, not {type(model).__name__}."
         )
@@ -86,9 +76,8 @@ def _build_graph(model: Any) -> ModelGraph:
         with pm.Model(model=None):
             bambi_model.build()
     backend = bambi_model.backend
-    matrices = (
-        x.design_matrix_without_intercept for x in backend.distributional_components.values()
-    )
+    components = backend.distributional_components.values()
+    matrices = (component.design_matrix_without_intercept for component in components)
     return ModelGraph(backend.model, [matrix for matrix in matrices if matrix is not None])
 
 
@@ -96,9 +85,9 @@ def _assess_graph(graph: ModelGraph) -> ProprietyReport:
     """Extract the regression from `graph` and assess it, or raise an `OutsideTheoryError`."""
     model, likelihood = graph.model, extract_likelihood(graph)
     mean_graph = MeanGraph(graph, likelihood.mu)
-    sigma_rvs, nu_rvs, skew_rvs = map(
-        graph.find_free_variables, (likelihood.sigma, likelihood.nu, likelihood.skew)
-    )
+    sigma_rvs = graph.find_free_variables(likelihood.sigma)
+    nu_rvs = graph.find_free_variables(likelihood.nu)
+    skew_rvs = graph.find_free_variables(likelihood.skew)
     known_rvs = [*mean_graph.variables, *sigma_rvs, *nu_rvs, *skew_rvs]
     if len(set(known_rvs)) < len(known_rvs):
         raise OutsideTheoryError("the mean, the scale, ν and the skewness share a free variable")
@@ -124,21 +113,25 @@ def _assess_graph(graph: ModelGraph) -> ProprietyReport:
             f"the model has free variables other than those of a regression: {format_list(extra)}"
         )
 
-    scales = PositiveVariables.from_variables(graph, sigma_rvs)
-    tails = extract_tilted_tails(
-        PositiveVariables.from_variables(graph, [*sigma_rvs, *mean_graph.scales.rvs])
-    )
+    scales = PositiveVariables(graph, sigma_rvs)
+    tails = extract_tilted_tails(PositiveVariables(graph, [*sigma_rvs, *mean_graph.scales.rvs]))
     mean = mean_graph.extract_structure(len(likelihood.y))
     scale_factors, W = extract_log_scale(scales, likelihood.sigma)
-    scale_tails = [tails[element] for element in scales.elements] or [TailBehavior()]
+    scale_tails = [tails[element] for element in scales.tails] or [TailBehavior()]
     for covariance in mean_graph.covariances:
         _check_reference_scale(scales, covariance, W)
-    observations = build_observations(
-        likelihood, mean, scale_factors, W if W.size else None, scales.labels
-    )
+    scale_model = {"scale_design": W, "scale_terms": tuple(scales.labels)} if W.size else {}
+    observations = build_observations(likelihood, mean, scale_factors, **scale_model)
     family = build_family("skew_t" if skew_rvs else "t", prior)
     spec = RegressionSpec(observations, family, prior, nu_min)
-    tau_tails = _list_tau_tails(mean.groups, tails)
+    # A term under a GroupCovariance has the guard's default prior, and so no tails of τ.
+    tau_tails = [
+        tails[scale].apply_power_transform(1, power)
+        for _, scale, power in mean.groups
+        if scale in tails
+    ]
+    if 0 < len(tau_tails) < len(mean.groups):
+        raise OutsideTheoryError("only some of the group terms have a GroupCovariance prior")
     return assess_regression(ExtractedRegression(spec, mean.priors, scale_tails, tau_tails))
 
 
@@ -148,17 +141,3 @@ def _check_reference_scale(scales: PositiveVariables, covariance: Variable, W: F
     _, (powers,) = extract_log_scale(scales, covariance.owner.inputs[2].ravel())
     if not np.all(abs(powers - W.mean(axis=0)) <= 1e-9 * abs(W).max(axis=0)):
         raise OutsideTheoryError(f"the sigma of {covariance.name!r} is not the scale of the errors")
-
-
-def _list_tau_tails(
-    groups: Sequence[GroupStructure], tails: Mapping[tuple[Variable, int], TailBehavior]
-) -> list[TailBehavior]:
-    """Return the tails of each term's τ, or none if every term has the default prior."""
-    tau_tails = [
-        tails[group.scale, group.element].apply_power_transform(1, group.power)
-        for group in groups
-        if (group.scale, group.element) in tails
-    ]
-    if 0 < len(tau_tails) < len(groups):
-        raise OutsideTheoryError("only some of the group terms have a GroupCovariance prior")
-    return tau_tails

@@ -14,7 +14,7 @@ from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 # Evaluating the function at this coefficient makes any offset negligible. Dividing by it is exact.
 _PROBE_COEFFICIENT = 2.0**400
-# For a column so small that the offset is not negligible at `_PROBE_COEFFICIENT`.
+# This replaces it for a column so small that the offset is not negligible.
 _MAX_PROBE_COEFFICIENT = 2.0**1000
 _MIN_DECODED_COLUMNS = 16
 
@@ -69,7 +69,7 @@ def _decode_levels(
     """Return the index in `columns` of each row's nonzero entry, or None if a row has several."""
     if len(columns) < _MIN_DECODED_COLUMNS:
         return None
-    # Random, so that the entries of a row cannot cancel.
+    # The weights are random, so that the entries of a row cannot cancel.
     weights = _PROBE_COEFFICIENT * np.random.default_rng(0).uniform(1, 2, len(columns))
 
     def find_nonzero_rows(mask: BoolArray) -> BoolArray:

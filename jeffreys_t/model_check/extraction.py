@@ -1,8 +1,8 @@
 """Extraction of a regression's likelihood, priors and observations from a model's graph."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,12 @@ from jeffreys_t.model_check.graph_analysis import (
     is_distribution,
 )
 from jeffreys_t.model_check.mean_extraction import MeanStructure
-from jeffreys_t.model_check.tail_behavior import PositiveVariables, TailBehavior, has_proper_prior
+from jeffreys_t.model_check.tail_behavior import (
+    Element,
+    PositiveVariables,
+    TailBehavior,
+    has_proper_prior,
+)
 from jeffreys_t.numerics.student_t import NORMAL_NU
 from jeffreys_t.observations import LEFT, RIGHT, Observations
 from jeffreys_t.utils.messages import format_list
@@ -48,7 +53,7 @@ class Likelihood:
     sigma: Variable
     skew: Variable
     y: FloatArray
-    below: FloatArray  # As in `Observations.bounds`.
+    below: FloatArray  # These two are as in `Observations.bounds`.
     above: FloatArray
     index: pd.Index
 
@@ -88,17 +93,7 @@ def _extract_observed_variable(graph: ModelGraph, observed: Variable) -> Likelih
     y = graph.evaluate_constant(response, "the response")
     if not np.isfinite(y).all():
         raise OutsideTheoryError("the response is not finite, as after set_model_data")
-    below = above = np.zeros(())
-    if limits:
-        for limit in limits:
-            graph.evaluate_constant(limit, "a censoring limit")
-        # PyMC decides which rows are censored by comparing the stored values.
-        value, lower, upper = _broadcast_arrays(
-            *map(graph.evaluate_stored_value, (response, *limits))
-        )
-        if not np.all((lower <= value) & (value <= upper) & (lower < upper)):
-            raise OutsideTheoryError("some responses are not within their censoring limits")
-        below, above = np.where(value == lower, -inf, 0), np.where(value == upper, inf, 0)
+    below, above = _read_censoring(graph, response, limits) if limits else (np.zeros(()),) * 2
     if t.bounds:
         below, above = (graph.evaluate_constant(bound, "an interval") for bound in t.bounds)
     size, parameters = rv.owner.inputs[1], (t.nu, t.mu, t.sigma, t.get_skew())
@@ -108,6 +103,17 @@ def _extract_observed_variable(graph: ModelGraph, observed: Variable) -> Likelih
     nu, mu, sigma, skew = (pt.broadcast_to(x, y.shape).ravel() for x in parameters)
     index = graph.get_labels(observed, y.size)
     return Likelihood(nu, mu, sigma, skew, y.flatten(), below.flatten(), above.flatten(), index)
+
+
+def _read_censoring(graph: ModelGraph, response: Variable, limits: list[Variable]) -> Any:
+    """Return the `below` and `above` of a `response` that `pm.Censored` has at `limits`."""
+    for limit in limits:
+        graph.evaluate_constant(limit, "a censoring limit")
+    # PyMC decides which rows are censored by comparing the stored values.
+    value, lower, upper = _broadcast_arrays(*map(graph.evaluate_stored_value, (response, *limits)))
+    if not np.all((lower <= value) & (value <= upper) & (lower < upper)):
+        raise OutsideTheoryError("some responses are not within their censoring limits")
+    return np.where(value == lower, -inf, 0), np.where(value == upper, inf, 0)
 
 
 def _broadcast_arrays(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -157,10 +163,10 @@ def extract_nu_prior(graph: ModelGraph, nu: Variable) -> tuple[priors.Prior, flo
         if len(nu_values) != 1 or not 0 < nu_values[0] < inf:
             raise OutsideTheoryError("ν is not one positive, finite number")
         return priors.Normal() if nu_values[0] >= NORMAL_NU else priors.Fixed(nu_values.item()), 0.0
-    x = PositiveVariables.from_variables(graph, graph.find_free_variables(nu))
+    x = PositiveVariables(graph, graph.find_free_variables(nu))
     if len(x.tails) > 1:
         raise OutsideTheoryError("ν depends on more than one free variable")
-    (rv,), (tails,) = x.rvs, x.tails
+    (rv,), (tails,) = x.rvs, x.tails.values()
     if x.infer_form(nu) is FunctionalForm.POWER:
         factor, power = _extract_power(x, nu)
         if isinstance(rv.owner.op, NuPriorRV) and factor == power == 1:
@@ -168,10 +174,8 @@ def extract_nu_prior(graph: ModelGraph, nu: Variable) -> tuple[priors.Prior, flo
         tails, shift = tails.apply_power_transform(factor, power), 0.0
     else:
         error = OutsideTheoryError(f"ν is neither a power nor a shift of {rv.name!r}")
-        if (
-            x.logarithm_rvs
-            or infer_form(nu, {rv: FunctionalForm.AFFINE}) is not FunctionalForm.AFFINE
-        ):
+        is_affine = infer_form(nu, {rv: FunctionalForm.AFFINE}) is FunctionalForm.AFFINE
+        if not (is_affine and x.forms[rv] is FunctionalForm.POWER):
             raise error
         at_one, at_two = (_extract_scalar(value, "ν") for value in x.evaluate_at_one_and_two(nu))
         intercepts = graph.compile_expression(nu)({})
@@ -180,9 +184,8 @@ def extract_nu_prior(graph: ModelGraph, nu: Variable) -> tuple[priors.Prior, flo
             raise error
         tails = tails.apply_power_transform(at_two - at_one, 1)
     nu_min = shift + tails.lower
-    return NuPriorTails(
-        nu_min, 0.0 if tails.lower else tails.exponent_at_zero - 1, -tails.exponent_at_infinity - 1
-    ), nu_min
+    power_at_lower = 0.0 if tails.lower else tails.exponent_at_zero - 1
+    return NuPriorTails(nu_min, power_at_lower, -tails.exponent_at_infinity - 1), nu_min
 
 
 def check_skewness(graph: ModelGraph, skew: Variable) -> None:
@@ -201,8 +204,8 @@ def check_skewness(graph: ModelGraph, skew: Variable) -> None:
         raise OutsideTheoryError("the skewness is not between −1 and 1 at the center of its prior")
 
 
-def extract_tilted_tails(x: PositiveVariables) -> dict[tuple[Variable, int], TailBehavior]:
-    """Return the tails of each of `x.elements`, times the powers in the model's potentials."""
+def extract_tilted_tails(x: PositiveVariables) -> dict[Element, TailBehavior]:
+    """Return the tails of each element of `x`, times the powers in the model's potentials."""
     exponents = np.zeros(len(x.tails))
     for potential in x.graph.model.potentials:
         form = x.infer_form(potential)
@@ -214,7 +217,7 @@ def extract_tilted_tails(x: PositiveVariables) -> dict[tuple[Variable, int], Tai
         exponents += [(value - at_one).sum() / np.log(2) for value in at_two]
     return {
         element: tails.apply_power_tilt(_extract_scalar(exponent, "the power in a potential"))
-        for element, tails, exponent in zip(x.elements, x.tails, exponents, strict=True)
+        for (element, tails), exponent in zip(x.tails.items(), exponents, strict=True)
     }
 
 
@@ -235,18 +238,14 @@ def extract_log_scale(x: PositiveVariables, scale: Variable) -> tuple[FloatArray
                 changes = np.log(function(x.convert_logarithms(step * unit_vector)) / factors)
             if min_change <= (size := abs(changes).max()) < max_change:
                 spacing = 2 ** (np.floor(np.log2(size)) - _SCALE_DESIGN_BITS)
-                W[:, k] = np.round(changes / spacing) * spacing / step  # So that ½ is exact.
+                W[:, k] = np.round(changes / spacing) * spacing / step  # Rounding makes ½ exact.
                 break
             step *= _PROBE_FACTOR if size < min_change else 1 / _PROBE_FACTOR
     return factors, W
 
 
 def build_observations(
-    likelihood: Likelihood,
-    mean: MeanStructure,
-    scale_factors: FloatArray,
-    scale_design: FloatArray | None,
-    scale_terms: Sequence[str],
+    likelihood: Likelihood, mean: MeanStructure, scale_factors: FloatArray, **scale_model: Any
 ) -> Observations:
     """Assemble the observations, with the row arguments that the likelihood implies."""
     below, above = likelihood.below, likelihood.above
@@ -268,7 +267,6 @@ def build_observations(
         offset=mean.offset.copy() if mean.offset.any() else None,
         resolution=resolution if resolution.any() else None,
         censored=censored if censored.any() else None,
-        scale_design=scale_design,
-        scale_terms=() if scale_design is None else tuple(scale_terms),
         groups=tuple(group.term for group in mean.groups),
+        **scale_model,
     )

@@ -4,6 +4,7 @@ The functional form is inferred from the operations. Evaluation at a few points 
 or a `switch` that acts only in the tails, which determine propriety.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from functools import cached_property
@@ -25,6 +26,8 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from jeffreys_t.model_check.precision import compile_in_float64, compile_unoptimized
 from jeffreys_t.utils.typing import FloatArray
+
+type Point = Mapping[Variable, Any]  # Values of free variables.
 
 
 class OutsideTheoryError(Exception):
@@ -58,9 +61,8 @@ def is_distribution(op: Any, *distributions: Any) -> bool:
 
 def _get_core_op(node: Apply) -> Any:
     """Return the Op of `node` without its `Elemwise` or `Blockwise` wrapper."""
-    return (
-        node.op.scalar_op if isinstance(node.op, Elemwise) else getattr(node.op, "core_op", node.op)
-    )
+    op = node.op
+    return op.scalar_op if isinstance(op, Elemwise) else getattr(op, "core_op", op)
 
 
 def _get_value_inputs(node: Apply) -> list[Variable]:
@@ -113,15 +115,13 @@ def infer_form(
     expression: Variable, input_forms: Mapping[Variable, FunctionalForm]
 ) -> FunctionalForm:
     """Infer the form of `expression` from the `input_forms` of its random variables."""
-    forms = dict(input_forms)
+    forms = defaultdict(lambda: FunctionalForm.CONSTANT, input_forms)
     for node in toposort([expression], blockers=list(input_forms)):
-        form = _infer_output_form(
-            node, [forms.get(x, FunctionalForm.CONSTANT) for x in _get_value_inputs(node)]
-        )
+        form = _infer_output_form(node, [forms[x] for x in _get_value_inputs(node)])
         if isinstance(node.op, RNGConsumerOp):
             form = FunctionalForm.OTHER
-        forms |= {out: form for out in node.outputs if out not in input_forms}
-    return forms.get(expression, FunctionalForm.CONSTANT)
+        forms.update({out: form for out in node.outputs if out not in input_forms})
+    return forms[expression]
 
 
 class ModelGraph:
@@ -146,12 +146,11 @@ class ModelGraph:
     def find_free_variables(self, *expressions: Variable) -> list[Variable]:
         """Return the free variables on which `expressions` depend directly, in model order."""
         free_rvs = self.model.free_RVs
-        ancestors = set(
-            walk(
-                expressions,
-                lambda x: _get_value_inputs(x.owner) if x.owner and x not in free_rvs else [],
-            )
-        )
+
+        def get_parents(x: Variable) -> list[Variable]:
+            return _get_value_inputs(x.owner) if x.owner and x not in free_rvs else []
+
+        ancestors = set(walk(expressions, get_parents))
         return [rv for rv in free_rvs if rv in ancestors]
 
     def substitute_variables(
@@ -183,16 +182,18 @@ class ModelGraph:
         is_labelled = labels is not None and len(labels) == size
         return pd.Index(labels) if is_labelled else pd.RangeIndex(size)
 
-    def compile_expression(
-        self, expression: Variable
-    ) -> Callable[[Mapping[Variable, Any]], FloatArray]:
+    def label_elements(self, rv: Variable) -> list[str]:
+        """Return a name such as "beta[x]" for each element of the free variable `rv`."""
+        labels = self.get_labels(rv, self.zero_values[rv].size)
+        return [f"{rv.name}[{label}]" if rv.type.ndim else str(rv.name) for label in labels]
+
+    def compile_expression(self, expression: Variable) -> Callable[[Point], FloatArray]:
         """Compile `expression` as a function of the free variables, which default to zero."""
         compiled = compile_in_float64(list(self.zero_values), expression, self.uncentered_matrices)
 
-        def evaluate_expression(values: Mapping[Variable, Any]) -> FloatArray:
-            arguments = (
-                np.broadcast_to(values.get(rv, 0), x.shape) for rv, x in self.zero_values.items()
-            )
+        def evaluate_expression(values: Point) -> FloatArray:
+            zeros = self.zero_values
+            arguments = (np.broadcast_to(values.get(rv, 0), zeros[rv].shape) for rv in zeros)
             with np.errstate(all="ignore"):  # The callers reject non-finite values.
                 return np.array(compiled(*arguments), dtype=float)
 

@@ -25,7 +25,7 @@ from jeffreys_t.utils.typing import BoolArray, FloatArray
 _MAX_LEVEL_COUNT = 6  # Every union is searched.
 _SEVERITIES = {"proper": 0, "not refuted": 1, "unknown": 2, "improper": 3}
 
-type UnionReports = Mapping[frozenset[int], ProprietyReport]  # By the level indices of the union.
+type UnionReports = Mapping[frozenset[int], ProprietyReport]  # A key is a union of levels.
 
 
 def find_level_tails(W: FloatArray, tails: Sequence[TailBehavior]) -> list[TailBehavior] | None:

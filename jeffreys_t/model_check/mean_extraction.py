@@ -4,10 +4,10 @@ Centered effects are first rewritten as non-centered ones. The mean is then line
 coefficients, and the columns of a group term are those that its scale multiplies.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -29,6 +29,7 @@ from jeffreys_t.model_check.graph_analysis import (
 )
 from jeffreys_t.model_check.tail_behavior import (
     CoefficientPrior,
+    Element,
     PositiveVariables,
     classify_coefficient_priors,
     evaluate_parameters,
@@ -43,21 +44,15 @@ _PROBE_CORRELATION = 0.6
 _NOT_LINEAR = "the mean is not a linear predictor in unknown coefficients"
 
 
-@dataclass(frozen=True)
-class GroupStructure:
-    """A group term, and the free variable of its scale.
-
-    τ is the `element` of `scale` to the `power`, unless `scale` is a `GroupCovariance`.
-    """
+class GroupStructure(NamedTuple):
+    """A group term whose τ is `scale` to the `power`, unless that is a `GroupCovariance`."""
 
     term: GroupTerm
-    scale: Variable
-    element: int = 0
+    scale: Element
     power: float = 1.0
 
 
-@dataclass(frozen=True)
-class MeanStructure:
+class MeanStructure(NamedTuple):
     """The mean as offset + Xβ + Zu, with the prior of each column of X."""
 
     offset: FloatArray
@@ -65,10 +60,6 @@ class MeanStructure:
     terms: tuple[str, ...]
     priors: tuple[CoefficientPrior, ...]
     groups: tuple[GroupStructure, ...]
-
-
-def _is_covariance(rv: Variable) -> bool:
-    return is_distribution(rv.owner.op, GroupCovariance)
 
 
 class MeanGraph:
@@ -85,18 +76,18 @@ class MeanGraph:
         for rv in list(self.variables):
             if isinstance(rv.owner.op, GroupEffectsRV):
                 self.variables += graph.find_free_variables(*rv.owner.inputs[3:])
+        self.covariances = [
+            x for x in self.variables if is_distribution(x.owner.op, GroupCovariance)
+        ]
 
     def _rewrite_if_centered(self, rv: Variable) -> None:
         """If `rv` is normal with random parameters, let it stand for its standardized value."""
         op, graph = rv.owner.op, self.graph
-        if not is_distribution(op, pm.Normal, pm.MvNormal):
-            return
-        if not graph.find_free_variables(*rv.owner.inputs[2:]):
+        inputs = rv.owner.inputs[2:]
+        if not (is_distribution(op, pm.Normal, pm.MvNormal) and graph.find_free_variables(*inputs)):
             return
         graph.check_transform(rv)
-        location, spread = (
-            graph.substitute_variables(x, self.noncentered) for x in rv.owner.inputs[2:]
-        )
+        location, spread = (graph.substitute_variables(x, self.noncentered) for x in inputs)
         if is_distribution(op, pm.Normal):
             self.noncentered[rv] = pt.add(location, pt.mul(spread, rv))
             self.effect_scales.append(spread)
@@ -110,21 +101,15 @@ class MeanGraph:
         return infer_form(self.mean, forms) is FunctionalForm.AFFINE
 
     @cached_property
-    def covariances(self) -> list[Variable]:
-        return [rv for rv in self.variables if _is_covariance(rv)]
-
-    @cached_property
     def scales(self) -> PositiveVariables:
         """The variables, other than `covariances`, in which the mean is not linear."""
         others = [rv for rv in self.variables if rv not in self.covariances]
         if self._is_affine(others):
-            return PositiveVariables.from_variables(self.graph, [])
-        rvs = [
-            rv for rv in others if is_positive_variable(self.graph, rv) or not self._is_affine([rv])
-        ]
+            return PositiveVariables(self.graph, [])
+        rvs = [x for x in others if is_positive_variable(self.graph, x) or not self._is_affine([x])]
         if not self._is_affine([rv for rv in others if rv not in rvs]):
             raise OutsideTheoryError(_NOT_LINEAR)
-        return PositiveVariables.from_variables(self.graph, rvs)
+        return PositiveVariables(self.graph, rvs)
 
     @cached_property
     def coefficients(self) -> list[Variable]:
@@ -132,62 +117,55 @@ class MeanGraph:
 
     def extract_structure(self, row_count: int) -> MeanStructure:
         """Evaluate the mean, which has `row_count` elements, to find each coefficient's column."""
-        self._check_dependence_on_scales()
-        function = self.graph.compile_expression(self.mean)
-
-        def evaluate_mean(values: Mapping[Variable, Any]) -> FloatArray:
-            return np.broadcast_to(function(values), row_count)
-
-        probes = _ScaleProbes(evaluate_mean, self.scales, self.graph, self.covariances)
+        # The dependence on the scales must be analytic, for probes at a few values to identify it.
+        forms = dict.fromkeys(self.coefficients, FunctionalForm.CONSTANT) | self.scales.forms
+        forms |= dict.fromkeys(self.covariances, FunctionalForm.POWER)
+        if infer_form(self.mean, forms) in (FunctionalForm.AFFINE, FunctionalForm.OTHER):
+            raise OutsideTheoryError(_NOT_LINEAR)
+        probes = _ScaleProbes(self, row_count)
         for spread in self.effect_scales:
             if not np.all(self.graph.compile_expression(spread)(probes.points[0]) > 0):
                 raise OutsideTheoryError("the scale of a normal prior is not positive")
         columns, terms, priors, groups = [], [], [], []
         for rv in self.coefficients:
+            rv_columns = probes.compute_columns(rv, probes.points[0])
             if isinstance(rv.owner.op, GroupEffectsRV):
-                groups += self._read_builder_terms(rv, probes.compute_columns(rv, 0))
-            elif rv_groups := probes.find_terms(rv, rv_columns := probes.compute_columns(rv, 0)):
+                groups += self._read_builder_terms(rv, rv_columns)
+            elif rv_groups := probes.find_terms(rv, rv_columns):
                 self._check_standardized(rv)
                 groups += rv_groups
             else:
                 columns.append(rv_columns.toarray())
                 terms += self._label_columns(rv)
-                priors += (
-                    [CoefficientPrior()] * rv_columns.shape[1]
-                    if rv in self.noncentered
-                    else classify_coefficient_priors(self.graph, rv)
-                )
+                if rv in self.noncentered:
+                    priors += [CoefficientPrior()] * rv_columns.shape[1]
+                else:
+                    priors += classify_coefficient_priors(self.graph, rv)
         if not terms or not row_count:
             raise OutsideTheoryError("the model has no observations or no coefficients")
         term_count = len(self.scales.tails) + len(self.covariances)
-        if not len({(g.scale, g.element) for g in groups}) == len(groups) == term_count:
+        if not len({group.scale for group in groups}) == len(groups) == term_count:
             raise OutsideTheoryError("the scales of the group effects do not have one term each")
         X = np.column_stack(columns)
         return MeanStructure(probes.offset, X, tuple(terms), tuple(priors), tuple(groups))
 
-    def _check_dependence_on_scales(self) -> None:
-        """Require an analytic dependence, which the probes at a few values can then identify."""
-        forms = dict.fromkeys(self.coefficients, FunctionalForm.CONSTANT) | self.scales.forms
-        forms |= dict.fromkeys(self.covariances, FunctionalForm.POWER)
-        if infer_form(self.mean, forms) in (FunctionalForm.AFFINE, FunctionalForm.OTHER):
-            raise OutsideTheoryError(_NOT_LINEAR)
-
     def _check_standardized(self, rv: Variable) -> None:
-        is_standardized = rv in self.noncentered or (
-            is_distribution(rv.owner.op, pm.Normal)
-            and not np.any(evaluate_parameters(self.graph, rv)[0])
-        )
-        if not is_standardized:
+        if rv in self.noncentered:
+            return
+        if (
+            not is_distribution(rv.owner.op, pm.Normal)
+            or evaluate_parameters(self.graph, rv)[0].any()
+        ):
             raise OutsideTheoryError(f"the group effects {rv.name!r} are not normal with mean 0")
 
     def _read_builder_terms(self, rv: Variable, columns: sparse.csc_array) -> list[GroupStructure]:
         self.graph.check_transform(rv)
         groups = []
-        for layout, scale in zip(rv.owner.op.centering.layouts, rv.owner.inputs[3:], strict=True):
+        for layout, scale in zip(rv.owner.op.transform.layouts, rv.owner.inputs[3:], strict=True):
             if scale not in self.covariances:
                 raise OutsideTheoryError(f"a covariance of {rv.name!r} is not a GroupCovariance")
             term = _build_term(columns[:, layout.effects], layout.shape[1], scale.name)
-            groups.append(GroupStructure(term, scale))
+            groups.append(GroupStructure(term, (scale, 0)))
         return groups
 
     def _label_columns(self, rv: Variable) -> list[str]:
@@ -195,20 +173,16 @@ class MeanGraph:
         others = [x for x in self.coefficients if not isinstance(x.owner.op, GroupEffectsRV)]
         if others == [rv] and not isinstance(labels, pd.RangeIndex):
             return list(map(str, labels))
-        return [f"{rv.name}[{label}]" if rv.type.ndim else str(rv.name) for label in labels]
+        return self.graph.label_elements(rv)
 
 
 class _ScaleProbes:
     """The mean's columns at unit scales, at large ones and at small ones."""
 
-    def __init__(
-        self,
-        evaluate_mean: Callable[[Mapping[Variable, Any]], FloatArray],
-        scales: PositiveVariables,
-        graph: ModelGraph,
-        covariances: Sequence[Variable],
-    ) -> None:
-        self.evaluate_mean, self.scales, self.graph = evaluate_mean, scales, graph
+    def __init__(self, mean: MeanGraph, row_count: int) -> None:
+        graph, scales, covariances = mean.graph, mean.scales, mean.covariances
+        self.graph, self.scales, function = graph, scales, graph.compile_expression(mean.mean)
+        self.evaluate_mean = lambda point: np.broadcast_to(function(point), row_count)
         # No two are in a rational ratio, so a column's change identifies its scale and its power.
         count = len(scales.tails)
         draws = np.random.default_rng(0).uniform(1, 2, count + len(covariances))
@@ -223,15 +197,15 @@ class _ScaleProbes:
             | {rv: roots[i] @ roots[i].T for rv, roots in self.roots.items()}
             for i, sign in enumerate((0, 1, -1) if len(draws) else (0,))
         ]
-        self.offset, *others = map(evaluate_mean, self.points)
+        self.offset, *others = map(self.evaluate_mean, self.points)
         if not np.isfinite(self.offset).all():
             raise OutsideTheoryError("the data are not finite")
         if not all(np.array_equal(self.offset, other) for other in others):
             raise OutsideTheoryError(_NOT_LINEAR)
 
-    def compute_columns(self, rv: Variable, point_index: int) -> sparse.csc_array:
+    def compute_columns(self, rv: Variable, point: dict[Variable, Any]) -> sparse.csc_array:
         """Return a column for each element of the coefficients `rv`."""
-        zeros, point = self.graph.zero_values[rv], self.points[point_index]
+        zeros = self.graph.zero_values[rv]
 
         def evaluate_mean(coefficients: FloatArray) -> FloatArray:
             return self.evaluate_mean(point | {rv: coefficients.reshape(zeros.shape)})
@@ -240,7 +214,7 @@ class _ScaleProbes:
 
     def find_terms(self, rv: Variable, columns: sparse.csc_array) -> list[GroupStructure]:
         """Return the terms of `rv`, whose `columns` are at unit scales; none if it has no scale."""
-        probed = [self.compute_columns(rv, i) for i in range(1, len(self.points))]
+        probed = [self.compute_columns(rv, point) for point in self.points[1:]]
         if all(_is_close(other, columns) for other in probed):
             return []
         shape = self.graph.zero_values[rv].shape
@@ -250,7 +224,8 @@ class _ScaleProbes:
                 levels = sparse.eye_array(indices.size // q)
                 expected = [columns[:, order] @ sparse.kron(levels, root) for root in roots]
                 if all(map(_is_close, (x[:, order] for x in probed), expected, strict=True)):
-                    return [GroupStructure(_build_term(columns[:, order], q, rv.name), covariance)]
+                    term = _build_term(columns[:, order], q, rv.name)
+                    return [GroupStructure(term, (covariance, 0))]
         is_used = abs(columns).sum(axis=0) > 0
         return self._find_scalar_terms(rv, columns[:, is_used], *(x[:, is_used] for x in probed))
 
@@ -268,12 +243,12 @@ class _ScaleProbes:
         if not all(map(_is_close, probed, (columns * ratios, columns * (1 / ratios)), strict=True)):
             raise error
         groups = []
-        for k, (scale, element) in enumerate(self.scales.elements):
+        for k, scale in enumerate(self.scales.tails):
             for power in np.unique(rounded[matches[:, k], k]).tolist():
                 mask = matches[:, k] & (rounded[:, k] == power)
                 term = _build_term(columns[:, mask], 1, rv.name)
                 term = replace(term, column_names=(self.scales.labels[k],))
-                groups.append(GroupStructure(term, scale, element, power))
+                groups.append(GroupStructure(term, scale, power))
         return groups
 
 
@@ -281,7 +256,7 @@ def _partition_elements(rv: Variable, shape: tuple[int, ...]) -> list[IndexArray
     """Split the flat indices of `rv` into sets that probably hold one element for each level."""
     indices = np.arange(np.prod(shape, dtype=int))
     if isinstance(rv.owner.op, GroupEffectsRV):
-        return [x for term in rv.owner.op.centering.layouts for x in term.split_columns(indices)]
+        return [x for term in rv.owner.op.transform.layouts for x in term.split_columns(indices)]
     if len(shape) == 2 and indices.size:
         return list(np.moveaxis(indices.reshape(shape), int(np.argmin(shape)), 0))
     return [indices]

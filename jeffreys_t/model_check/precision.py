@@ -33,12 +33,9 @@ _DTYPE_GENERIC_OPS = (
 
 def compile_unoptimized(inputs: list[Variable], output: Variable) -> Callable[..., Any]:
     """Compile `output` with no rewrites and no native code."""
+    mode = Mode(linker="py", optimizer="None")
     return pytensor.function(
-        inputs,
-        output,
-        mode=Mode(linker="py", optimizer="None"),
-        on_unused_input="ignore",
-        allow_input_downcast=True,
+        inputs, output, mode=mode, on_unused_input="ignore", allow_input_downcast=True
     )
 
 
@@ -83,7 +80,7 @@ def compile_in_float64(
             arguments = [new.astype(old.dtype) if _is_float(old) else new for old, new in pairs]
             outputs = node.op.make_node(*arguments).outputs
         replacements |= {
-            old: new for old, new in zip(node.outputs, outputs, strict=True) if old not in inputs
+            x: y for x, y in zip(node.outputs, outputs, strict=True) if x not in inputs
         }
     return compile_unoptimized([replacements[x] for x in inputs], get_replacement(output))
 
@@ -109,7 +106,6 @@ def _restore_decimals(array: np.ndarray) -> FloatArray:
         if np.all((decimals == array) | ~is_representable):
             return array
         digits = decimals / 10 ** (np.floor(np.log10(abs(decimals))) + 1 - _FLOAT32_DIGIT_COUNT)
-        is_short = (decimals == array) | np.isclose(
-            digits, digits.round(), rtol=_DIGIT_TOLERANCE, atol=0
-        )
+        is_short = np.isclose(digits, digits.round(), rtol=_DIGIT_TOLERANCE, atol=0)
+        is_short |= decimals == array
     return np.where(is_representable & np.all(is_short, axis=axis), decimals, array)

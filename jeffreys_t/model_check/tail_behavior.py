@@ -1,9 +1,8 @@
 """The support and the tail exponents of the priors in a user-defined model."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -24,9 +23,17 @@ from jeffreys_t.model_check.graph_analysis import (
 )
 from jeffreys_t.utils.typing import FloatArray
 
+type Element = tuple[Variable, int]  # A free variable, and a flat index in it.
+
 _MAX_EXACT_INTEGER = 2**53
 _FLAT = (pm.Flat, WhitenedFlat)
 _BOUNDED_AND_POSITIVE = (pm.Normal, pm.StudentT, pm.Cauchy, pm.Laplace, pm.Logistic, pm.MvNormal)
+_BOUNDED = (*_BOUNDED_AND_POSITIVE, pm.Uniform, pm.TruncatedNormal)
+
+
+def _get_entry[T](table: Mapping[Any, T], op: Any) -> T | None:
+    """Return the entry of `table` for the distribution of `op`, if it has one."""
+    return next((entry for key, entry in table.items() if is_distribution(op, key)), None)
 
 
 def _is_finite(*values: Any) -> bool:
@@ -52,10 +59,8 @@ def _is_covariance(matrix: Any) -> bool:
 # NaN or zero everywhere, or has other tails than the ones tabulated below.
 _DOMAINS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((*_FLAT, pm.HalfFlat, PowerLaw), _is_finite),
-    **dict.fromkeys(
-        (pm.Normal, pm.Cauchy, pm.Laplace, pm.Logistic, pm.LogNormal, pm.HalfNormal),
-        _is_location_scale,
-    ),
+    **dict.fromkeys((pm.Normal, pm.Cauchy, pm.Laplace, pm.Logistic), _is_location_scale),
+    **dict.fromkeys((pm.LogNormal, pm.HalfNormal), _is_location_scale),
     **dict.fromkeys((pm.Exponential, pm.HalfCauchy, pm.HalfStudentT, pm.Gamma), _is_positive),
     **dict.fromkeys((pm.Weibull, pm.InverseGamma, pm.Pareto, pm.Beta), _is_positive),
     pm.StudentT: lambda nu, mu, sigma: _is_positive(nu) and _is_location_scale(mu, sigma),
@@ -80,15 +85,11 @@ def _has_valid_parameters(op: Any, parameters: list[Any]) -> bool:
     if isinstance(op, TruncatedRV):
         *base_parameters, lower, upper = parameters
         return bool(np.all(lower < upper)) and _has_valid_parameters(op.base_rv_op, base_parameters)
-    return all(
-        check(*parameters)
-        for distribution, check in _DOMAINS.items()
-        if is_distribution(op, distribution)
-    )
+    is_in_domain = _get_entry(_DOMAINS, op)
+    return is_in_domain is None or bool(is_in_domain(*parameters))
 
 
-@dataclass(frozen=True)
-class TailBehavior:
+class TailBehavior(NamedTuple):
     """The support and tails of a positive x. The density of log x is proportional to
     x^`exponent_at_zero` near 0 and to x^−`exponent_at_infinity` near ∞.
 
@@ -109,45 +110,26 @@ class TailBehavior:
         """Whether both tails follow the same power of x."""
         return self.exponent_at_zero + self.exponent_at_infinity == 0
 
-    def truncate_support(self, lower: float, upper: float = inf) -> Self:
+    def truncate_support(self, lower: float, upper: float = inf) -> TailBehavior:
         """Restrict the support to the interval from `lower` to `upper`."""
         lower, upper = max(lower, self.lower), min(upper, self.upper)
-        at_zero, at_infinity = (
-            inf if lower > 0 else self.exponent_at_zero,
-            inf if upper < inf else self.exponent_at_infinity,
-        )
-        return replace(
-            self,
-            exponent_at_zero=at_zero,
-            exponent_at_infinity=at_infinity,
-            lower=lower,
-            upper=upper,
-        )
+        at_zero = inf if lower > 0 else self.exponent_at_zero
+        at_infinity = inf if upper < inf else self.exponent_at_infinity
+        return TailBehavior(at_zero, at_infinity, lower, upper)
 
-    def apply_power_tilt(self, power: float) -> Self:
+    def apply_power_tilt(self, power: float) -> TailBehavior:
         """Multiply the density by x^`power`."""
-        return replace(
-            self,
-            exponent_at_zero=self.exponent_at_zero + power,
-            exponent_at_infinity=self.exponent_at_infinity - power,
-        )
+        at_zero, at_infinity, lower, upper = self
+        return TailBehavior(at_zero + power, at_infinity - power, lower, upper)
 
-    def apply_power_transform(self, factor: float, power: float) -> Self:
+    def apply_power_transform(self, factor: float, power: float) -> TailBehavior:
         """Return the tail behavior of `factor`·x^`power`."""
+        at_zero, at_infinity, *bounds = self
+        if power < 0:
+            at_zero, at_infinity = at_infinity, at_zero
         with np.errstate(divide="ignore"):
-            lower, upper = sorted((factor * np.array([self.lower, self.upper]) ** power).tolist())
-        at_zero, at_infinity = (
-            (self.exponent_at_zero, self.exponent_at_infinity)
-            if power > 0
-            else (self.exponent_at_infinity, self.exponent_at_zero)
-        )
-        return replace(
-            self,
-            exponent_at_zero=at_zero / abs(power),
-            exponent_at_infinity=at_infinity / abs(power),
-            lower=lower,
-            upper=upper,
-        )
+            lower, upper = sorted((factor * np.array(bounds) ** power).tolist())
+        return TailBehavior(at_zero / abs(power), at_infinity / abs(power), lower, upper)
 
 
 def _build_interval_tails(lower: float, upper: float) -> TailBehavior | None:
@@ -155,7 +137,7 @@ def _build_interval_tails(lower: float, upper: float) -> TailBehavior | None:
     return TailBehavior(1).truncate_support(lower, upper) if lower >= 0 else None
 
 
-# From the parameters of each distribution's Op; None if the variable need not be positive.
+# Each function takes the Op's parameters, and returns None if the variable need not be positive.
 _POSITIVE_TAILS: dict[Any, Callable[..., TailBehavior | None]] = {
     pm.HalfFlat: lambda: TailBehavior(1, -1),
     PowerLaw: lambda power, _: TailBehavior(power + 1, -power - 1),
@@ -227,13 +209,10 @@ def _classify_prior(graph: ModelGraph, rv: Variable, shape: tuple[int, ...]) -> 
         return CoefficientPrior(is_flat=is_distribution(op, *_FLAT))
     if is_distribution(op, pm.HalfFlat):
         return CoefficientPrior(is_flat=True, is_restricted=True)
-    tails = (
-        _list_positive_tails(op, parameters, shape) if rv.type.dtype.startswith("float") else None
-    )
+    tails = _list_positive_tails(op, parameters, shape) if "float" in rv.type.dtype else None
+    has_bounded_tails = tails and all(x.is_proper and x.exponent_at_zero >= 1 for x in tails)
     base_op = op.base_rv_op if isinstance(op, TruncatedRV) else op
-    if is_distribution(base_op, pm.Uniform, pm.TruncatedNormal, *_BOUNDED_AND_POSITIVE) or (
-        tails and all(x.is_proper and x.exponent_at_zero >= 1 for x in tails)
-    ):
+    if has_bounded_tails or is_distribution(base_op, *_BOUNDED):
         return CoefficientPrior(is_restricted=True)
     raise OutsideTheoryError(f"{_describe_prior(rv)} is neither flat nor known to be bounded")
 
@@ -241,9 +220,7 @@ def _classify_prior(graph: ModelGraph, rv: Variable, shape: tuple[int, ...]) -> 
 def has_proper_prior(graph: ModelGraph, rv: Variable) -> bool:
     """Test whether the prior on `rv` is known to be proper and continuous."""
     evaluate_parameters(graph, rv)
-    return is_distribution(
-        rv.owner.op, *_BOUNDED_AND_POSITIVE, pm.Uniform, pm.TruncatedNormal, pm.Beta
-    )
+    return is_distribution(rv.owner.op, *_BOUNDED, pm.Beta)
 
 
 def _infer_positive_tails(op: Any, parameters: list[Any]) -> TailBehavior | None:
@@ -255,7 +232,7 @@ def _infer_positive_tails(op: Any, parameters: list[Any]) -> TailBehavior | None
         tails = TailBehavior(op.prior.power_at_lower + 1, -op.prior.power_at_infinity - 1)
         return tails.truncate_support(parameters[0])
     if isinstance(op, MarginalizedNuRV):
-        return TailBehavior().truncate_support(op.nu_values[0], op.nu_values[-1])
+        return TailBehavior().truncate_support(*op.transform.nu_values[[0, -1]])
     if isinstance(op, TruncatedRV):
         base = _infer_positive_tails(op.base_rv_op, parameters[:-2])
         # A bound on a discrete variable need not be in its support.
@@ -263,14 +240,8 @@ def _infer_positive_tails(op: Any, parameters: list[Any]) -> TailBehavior | None
             return None
         truncated = base.truncate_support(*parameters[-2:])
         return truncated if truncated.lower < truncated.upper else None
-    return next(
-        (
-            build(*parameters)
-            for distribution, build in _POSITIVE_TAILS.items()
-            if is_distribution(op, distribution)
-        ),
-        None,
-    )
+    build_tails = _get_entry(_POSITIVE_TAILS, op)
+    return build_tails(*parameters) if build_tails else None
 
 
 def _list_positive_tails(
@@ -295,50 +266,26 @@ def is_positive_variable(graph: ModelGraph, rv: Variable) -> bool:
     return bool(_list_positive_tails(rv.owner.op, parameters, shape))
 
 
-@dataclass(frozen=True)
 class PositiveVariables:
     """Positive unknowns x with known `tails`: the elements of `rvs`, or their exponentials."""
 
-    graph: ModelGraph
-    rvs: tuple[Variable, ...]
-    logarithm_rvs: frozenset[Variable]
-    tails: tuple[TailBehavior, ...]
-
-    @classmethod
-    def from_variables(cls, graph: ModelGraph, rvs: Sequence[Variable]) -> Self:
-        all_tails, logarithm_rvs = [], set()
+    def __init__(self, graph: ModelGraph, rvs: Sequence[Variable]) -> None:
+        self.graph, self.rvs = graph, rvs
+        self.forms: dict[Variable, FunctionalForm] = {}  # Each is a function of log x.
+        self.tails: dict[Element, TailBehavior] = {}
         for rv in rvs:
             op, zeros = rv.owner.op, graph.zero_values[rv]
             parameters = evaluate_parameters(graph, rv)
-            tails = [x for d, x in _EXPONENTIATED_TAILS.items() if is_distribution(op, d)]
-            if tails:
-                logarithm_rvs.add(rv)
-            element_tails = tails * zeros.size or _list_positive_tails(op, parameters, zeros.shape)
-            if not element_tails:
+            tails: list[TailBehavior] | None
+            if exponentiated := _get_entry(_EXPONENTIATED_TAILS, op):
+                self.forms[rv], tails = FunctionalForm.AFFINE, [exponentiated] * zeros.size
+            else:
+                self.forms[rv] = FunctionalForm.POWER
+                tails = _list_positive_tails(op, parameters, zeros.shape)
+            if not tails:
                 raise OutsideTheoryError(f"the tails of {_describe_prior(rv)} are not known")
-            all_tails += element_tails
-        return cls(graph, tuple(rvs), frozenset(logarithm_rvs), tuple(all_tails))
-
-    @property
-    def elements(self) -> list[tuple[Variable, int]]:
-        """The variable and the flat index of each x."""
-        return [(rv, i) for rv in self.rvs for i in range(self.graph.zero_values[rv].size)]
-
-    @property
-    def labels(self) -> list[str]:
-        return [
-            f"{rv.name}[{label}]" if rv.type.ndim else str(rv.name)
-            for rv in self.rvs
-            for label in self.graph.get_labels(rv, self.graph.zero_values[rv].size)
-        ]
-
-    @property
-    def forms(self) -> dict[Variable, FunctionalForm]:
-        """The form of each of `rvs` as a function of log x."""
-        return {
-            rv: FunctionalForm.AFFINE if rv in self.logarithm_rvs else FunctionalForm.POWER
-            for rv in self.rvs
-        }
+            self.tails |= {(rv, index): x for index, x in enumerate(tails)}
+        self.labels = [label for rv in rvs for label in graph.label_elements(rv)]
 
     def infer_form(self, expression: Variable) -> FunctionalForm:
         """Infer the form of `expression` as a function of log x."""
@@ -350,7 +297,7 @@ class PositiveVariables:
         for rv in self.rvs:
             zeros = self.graph.zero_values[rv]
             part, start = log_x[start : start + zeros.size].reshape(zeros.shape), start + zeros.size
-            values[rv] = part if rv in self.logarithm_rvs else np.exp(part)
+            values[rv] = part if self.forms[rv] is FunctionalForm.AFFINE else np.exp(part)
         return values
 
     def evaluate_at_one_and_two(self, expression: Variable) -> np.ndarray:

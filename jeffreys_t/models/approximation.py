@@ -7,7 +7,7 @@ from jeffreys_t.group_terms import list_correlation_labels
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.approximation import GroupApproximation, LaplaceApproximation
 
-_RIDGE = 1e-6  # Relative to the norm of a column, so that unidentified directions are wide.
+_RIDGE = 1e-6  # It is relative to a column's norm, and leaves unidentified directions wide.
 _INITIAL_NU_EXCESS = 4.0
 
 

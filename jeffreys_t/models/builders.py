@@ -126,14 +126,10 @@ def _build_guarded_model(
         spec = replace(regression.spec, nu_min=_select_nu_min(regression, options))
         approximation = approximate_by_least_squares(spec)
     else:
-        spec, approximation = (
-            regression.raise_if_improper().spec,
-            _approximate_posterior(regression),
-        )
+        spec = regression.raise_if_improper().spec
+        approximation = _approximate_posterior(regression)
     with RegressionModel() as model:
-        add_variables(
-            spec, approximation, coefficient_priors=priors, offset=offset, store_mu=store_mu
-        )
+        add_variables(spec, approximation, priors, offset, store_mu=store_mu)
     attach_design(model, regression.design)
     root = model.root
     if is_extended:

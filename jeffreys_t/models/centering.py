@@ -11,12 +11,12 @@ import numpy as np
 from scipy import linalg, sparse
 
 from jeffreys_t.distributions.group_effects import PartialCentering, TermLayout, TermLikelihood
-from jeffreys_t.group_terms import GroupTerm, build_group_design
+from jeffreys_t.group_terms import GroupTerm, build_group_design, iter_covariance_roots
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.approximation import GroupApproximation
 from jeffreys_t.utils.typing import FloatArray
 
-_MIN_INITIAL_VARIANCE = 0.01  # Of whitened effects, relative to σ².
+_MIN_INITIAL_VARIANCE = 0.01  # It applies to whitened effects, relative to σ².
 _MAX_ROTATED_LEVELS = 500  # A rotation is a dense matrix in every gradient.
 _CENSORED_WEIGHT = 0.5
 
@@ -31,19 +31,14 @@ def list_term_layouts(terms: Sequence[GroupTerm], sqrt_weights: FloatArray) -> l
 
 
 def compute_initial_covariances(
-    layouts: Sequence[TermLayout], approximation: GroupApproximation
+    terms: Sequence[GroupTerm], layouts: Sequence[TermLayout], approximation: GroupApproximation
 ) -> list[FloatArray]:
     """Return each term's covariance of whitened effects, relative to σ², at `approximation`."""
-    sds, correlations = (
-        iter(approximation.parameters.get(name, ())) for name in ("group_sd", "group_cor")
-    )
+    draw = {name: np.atleast_2d(value) for name, value in approximation.parameters.items()}
     covariances = []
-    for layout in layouts:
-        q = layout.shape[1]
-        upper = np.zeros((q, q))
-        upper[np.triu_indices(q, 1)] = np.fromiter(correlations, float, q * (q - 1) // 2)
-        root = layout.whitening * np.fromiter(sds, float, q) / approximation.sigma
-        variances, axes = np.linalg.eigh(root @ (np.eye(q) + upper + upper.T) @ root.T)
+    for layout, (root,) in zip(layouts, iter_covariance_roots(terms, draw), strict=True):
+        relative_root = layout.whitening @ root / approximation.sigma
+        variances, axes = np.linalg.eigh(relative_root @ relative_root.T)
         covariances.append((axes * variances.clip(min=_MIN_INITIAL_VARIANCE)) @ axes.T)
     return covariances
 
@@ -61,13 +56,12 @@ def build_partial_centering(
         replace(term, covariates=term.covariates @ np.linalg.inv(layout.whitening))
         for term, layout in zip(observations.groups, layouts, strict=True)
     ]
-    design = sparse.hstack(
-        [sparse.csr_array(observations.X), build_group_design([whitened_terms[k] for k in order])]
-    ).multiply(_estimate_inverse_scales(spec, approximation)[:, None])
-    blocks = [
-        sparse.kron(sparse.eye_array(layouts[k].shape[0]), layouts[k].whitening) for k in order
-    ]
-    whitening = sparse.block_diag([sparse.eye_array(observations.p), *blocks], format="csr")
+    Z = build_group_design([whitened_terms[k] for k in order])
+    inverse_scales = _estimate_inverse_scales(spec, approximation)
+    design = sparse.hstack([sparse.csr_array(observations.X), Z]).multiply(inverse_scales[:, None])
+    blocks = [sparse.kron(sparse.eye_array(x.shape[0]), x.whitening) for x in layouts]
+    blocks = [sparse.eye_array(observations.p), *(blocks[k] for k in order)]
+    whitening = sparse.block_diag(blocks, format="csr")
     joint, likelihoods = sparse.csr_array(design.T @ design), []
     for k in reversed(order):
         (m, q), initial = layouts[k].shape, np.column_stack(layouts[k].whiten_effects(effects))
@@ -85,9 +79,8 @@ def build_partial_centering(
         likelihoods.append(TermLikelihood(k, precision, information, unwhitened, rotation))
         inverse = sparse.bsr_array((np.linalg.inv(total), np.arange(m), np.arange(m + 1)))
         joint = sparse.csr_array(joint[:start, :start] - coupling.T @ (inverse @ coupling))
-    return PartialCentering(
-        layouts, likelihoods[::-1], approximation.beta, approximation.sigma, effects
-    )
+    likelihoods.reverse()
+    return PartialCentering(layouts, likelihoods, approximation.beta, approximation.sigma, effects)
 
 
 def _estimate_inverse_scales(spec: RegressionSpec, approximation: GroupApproximation) -> FloatArray:

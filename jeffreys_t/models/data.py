@@ -73,13 +73,12 @@ def set_model_data(model: pm.Model, data: Any, *, weights: Any = None, offset: A
         )
     design: Design = X.tag.design
     observations = design.observations
-    if model.name_for("offset") not in model.named_vars:  # None, or a tensor.
+    if model.name_for("offset") not in model.named_vars:  # The offset is None or a tensor.
         observations = replace(observations, offset=None)
     arrays, index = _collect_training_data(observations), observations.index
     if data is not None:
-        rows = replace(design, observations=observations).encode(
-            data, weights=weights, offset=offset
-        )
+        design = replace(design, observations=observations)
+        rows = design.encode(data, weights=weights, offset=offset)
         _check_new_rows(rows, observations)
         defaults = {"response": np.nan, "below": 0.0, "above": 0.0, "weights": 1.0}
         filled = {name: np.full(len(rows.X), defaults[name]) for name in defaults.keys() & arrays}

@@ -40,6 +40,7 @@ def is_random(expression: Variable) -> bool:
 
 def evaluate_at_initial_point(expression: Variable) -> FloatArray:
     """Evaluate `expression` at the initial point of the model in context."""
+    arguments = []
     if variables := _find_model_variables(expression):
         model = pm.modelcontext(None).root
         initial_values = make_initial_point_expression(
@@ -49,8 +50,6 @@ def evaluate_at_initial_point(expression: Variable) -> FloatArray:
         )
         values = dict(zip(model.free_RVs, initial_values, strict=True))
         arguments = [compile_unoptimized([], values[x])() for x in variables]
-    else:
-        arguments = []
     with np.errstate(all="ignore"):  # A log density is evaluated outside its support.
         return np.asarray(compile_unoptimized(variables, expression)(*arguments), dtype=float)
 
@@ -81,9 +80,8 @@ def read_coefficient_priors(priors: Any, terms: Sequence[str]) -> dict[int, Tens
         check_choice("A key of coefficient_priors", name, list(terms))
         node = getattr(prior, "owner", None)
         is_distribution = node is not None and isinstance(node.op, MeasurableOp)
-        if not (is_distribution and prior.ndim == 0 and prior.dtype.startswith("float")) or (
-            model and prior in model.root.basic_RVs
-        ):
+        is_valid = is_distribution and prior.ndim == 0 and prior.dtype.startswith("float")
+        if not is_valid or (model and prior in model.root.basic_RVs):
             raise TypeError(
                 f"coefficient_priors[{name!r}] must be a continuous, scalar distribution from "
                 f"`.dist`, such as pm.Normal.dist(0, 1); not {prior!r}."

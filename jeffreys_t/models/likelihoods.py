@@ -20,11 +20,11 @@ class LikelihoodInputs:
     """What a family needs to add its variables to the model."""
 
     spec: RegressionSpec
-    approximation: LaplaceApproximation  # For the initial values of the shape parameters.
+    approximation: LaplaceApproximation  # It has the initial values of the shape parameters.
     y: TensorVariable
     mu: TensorVariable
     scale: TensorVariable
-    bounds: tuple[TensorVariable, ...]  # As in `Observations.bounds`; empty without intervals.
+    bounds: tuple[TensorVariable, ...]  # These are `Observations.bounds`, if there are intervals.
     dim: str  # The name of the dimension of the observations.
 
 

@@ -27,9 +27,9 @@ def sample_model(
 ) -> DataTree:
     """Run `pm.sample`, raising on an interrupt. The caller checks convergence."""
     check_choice("sampler", sampler, ["pymc", "nutpie", "numpyro"])
-    options = (
-        {"nuts": {"chain_method": _select_jax_chain_method(chains)}} if sampler == "numpyro" else {}
-    )
+    options = {}
+    if sampler == "numpyro":
+        options["nuts"] = {"chain_method": _select_jax_chain_method(chains)}
     with _raise_on_interrupt():
         return pm.sample(
             draws,

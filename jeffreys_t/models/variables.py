@@ -30,9 +30,9 @@ from jeffreys_t.sampling.approximation import GroupApproximation, LaplaceApproxi
 def add_variables(
     spec: RegressionSpec,
     approximation: LaplaceApproximation,
-    *,
     coefficient_priors: Mapping[int, TensorVariable] | None = None,
     offset: TensorVariable | None = None,
+    *,
     store_mu: bool = False,
 ) -> None:
     """Add the variables of `spec` to the model in context.
@@ -46,9 +46,8 @@ def add_variables(
     if coefficient_priors:
         beta = add_coefficients(coefficient_priors, approximation, dims["term"])
     else:
-        beta = WhitenedFlat(
-            "beta", approximation.beta, approximation.beta_factor, dims=dims["term"]
-        )
+        start, factor = approximation.beta, approximation.beta_factor
+        beta = WhitenedFlat("beta", start, factor, dims=dims["term"])
     if (W := observations.scale_design) is None:
         scale = sigma = PowerLaw("sigma", spec.log_sigma_exponent - 1, start=approximation.sigma)
     else:
@@ -93,8 +92,9 @@ def _add_group_effects(
     dims: Mapping[str, str],
 ) -> TensorVariable:
     """Add each term's covariance, its summaries in the data's units, and the effects."""
-    layouts = list_term_layouts(spec.observations.groups, spec.observations.sqrt_weights)
-    starts = compute_initial_covariances(layouts, approximation)
+    terms = spec.observations.groups
+    layouts = list_term_layouts(terms, spec.observations.sqrt_weights)
+    starts = compute_initial_covariances(terms, layouts, approximation)
     # Σ itself is singular to rounding error if a covariate is far from 0.
     covariances = [
         WhitenedGroupCovariance(f"whitened_cov_{k}", sigma, start) for k, start in enumerate(starts)
