@@ -29,10 +29,9 @@ def integrate_log_density(
     log_density: Callable[[Any], Any], width: Any = np.inf, xp: Any = np
 ) -> Any:
     """Compute log ∫ exp(log_density(x)) dx over 0 < x < `width`, with nodes on x's last axis."""
-    length = (
-        xp.minimum(xp.arcsinh(xp.log(width)), ASINH_LOG_EXCESS_RANGE[1]) - ASINH_LOG_EXCESS_RANGE[0]
-    )
-    v = ASINH_LOG_EXCESS_RANGE[0] + length[..., None] * _NODES
+    start, stop = ASINH_LOG_EXCESS_RANGE
+    length = xp.minimum(xp.arcsinh(xp.log(width)), stop) - start
+    v = start + length[..., None] * _NODES
     terms = log_density(xp.exp(xp.sinh(v))) + xp.sinh(v) + xp.log(xp.cosh(v)) + _LOG_WEIGHTS
     max_term = terms.max(axis=-1)
     return max_term + xp.log(xp.exp(terms - max_term[..., None]).sum(axis=-1) * length)
@@ -40,9 +39,8 @@ def integrate_log_density(
 
 def is_normalizable(prior: ContinuousPrior, nu_min: float) -> bool:
     """Test whether `prior` has finite mass above `nu_min`."""
-    return prior.power_at_infinity < -1 and (
-        max(nu_min, prior.lower) > 0 or prior.power_at_lower > -1
-    )
+    is_finite_at_lower = max(nu_min, prior.lower) > 0 or prior.power_at_lower > -1
+    return is_finite_at_lower and prior.power_at_infinity < -1
 
 
 def compute_log_mass(prior: ContinuousPrior, nu_min: float, upper: Any = np.inf) -> Any:
@@ -56,14 +54,10 @@ def check_integrable(prior: Prior, nu_min: float) -> None:
     """Raise a ValueError if the quadrature rule is inaccurate for `prior` above `nu_min`."""
     if not (isinstance(prior, ContinuousPrior) and is_normalizable(prior, nu_min) and nu_min >= 0):
         return
-    log_mass, min_excess = (
-        compute_log_mass(prior, nu_min),
-        np.exp(np.sinh(ASINH_LOG_EXCESS_RANGE[0])),
-    )
-    log_omitted_fraction = (
-        prior.log_density(max(nu_min - prior.lower, 0) + min_excess) + np.log(min_excess) - log_mass
-    )
-    if log_omitted_fraction > np.log(_MAX_OMITTED_FRACTION):
+    log_mass = compute_log_mass(prior, nu_min)
+    min_excess = np.exp(np.sinh(ASINH_LOG_EXCESS_RANGE[0]))
+    log_density = prior.log_density(max(nu_min - prior.lower, 0) + min_excess)
+    if log_density + np.log(min_excess) - log_mass > np.log(_MAX_OMITTED_FRACTION):
         raise ValueError(
             f"The prior {prior} has mass within 1e-144 of its lower bound, where it cannot be "
             "normalized. Pass a larger nu_min (in jt.NuPrior, lower)."

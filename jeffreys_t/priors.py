@@ -19,11 +19,16 @@ from jeffreys_t.numerics.fisher_information import (
     compute_log_known_scale_term,
     compute_log_trigamma_term,
 )
-from jeffreys_t.utils.prior_validation import validate_atoms, validate_density
 from jeffreys_t.utils.typing import FloatArray
 from jeffreys_t.utils.validation import check_choice
 
 BY_NAME: dict[str, type[Prior]] = {}
+
+# The tail exponents are measured where log10(ν − lower) has these magnitudes, which double.
+_TAIL_LOG10_EXCESSES = np.array([7.5, 15.0, 30.0])
+_EXPONENT_TOLERANCE = 1e-3
+# The ratio of successive errors in the exponent that a slowly varying factor causes.
+_MIN_ERROR_RATIO, _MAX_ERROR_RATIO = 0.4, 0.8
 
 
 @dataclass(frozen=True)
@@ -105,13 +110,13 @@ class DiscretePrior(Prior):
         """Return the values of ν in increasing order, and their probabilities."""
         raise NotImplementedError
 
-    def atoms_above(self, floor: float) -> tuple[FloatArray, FloatArray]:
-        """Return the values from `floor` up, and their renormalized probabilities."""
+    def atoms_above(self, nu_min: float) -> tuple[FloatArray, FloatArray]:
+        """Return the values from `nu_min` up, and their renormalized probabilities."""
         values, probabilities = self.atoms()
-        mask = values >= floor
+        mask = values >= nu_min
         if not mask.any():
             raise ValueError(
-                f"The lower bound {floor:g} leaves no value of ν under the prior {self}."
+                f"The lower bound {nu_min:g} leaves no value of ν under the prior {self}."
             )
         return values[mask], probabilities[mask] / probabilities[mask].sum()
 
@@ -178,7 +183,7 @@ class PenalisedComplexity(ContinuousPrior):
     name = "penalised_complexity"
     title = "penalised complexity, P(ν < {below:g}) = {probability:g}"
     lower = 2.0
-    power_at_lower = -1.0  # Up to a slowly varying factor, which makes it integrable.
+    power_at_lower = -1.0  # A slowly varying factor makes this integrable.
 
     below: float = 10.0
     probability: float = 0.5
@@ -279,9 +284,8 @@ class VillaWalker(DiscretePrior):
             raise ValueError("VillaWalker: largest must be an integer from 3 to 100.")
 
     def atoms(self) -> tuple[FloatArray, FloatArray]:
-        return np.arange(1.0, self.largest + 1), np.array(
-            _compute_villa_walker_probabilities(int(self.largest))
-        )
+        probabilities = _compute_villa_walker_probabilities(int(self.largest))
+        return np.arange(1.0, self.largest + 1), np.array(probabilities)
 
 
 @cache
@@ -327,10 +331,7 @@ def parse_prior(prior: str | Prior) -> Prior:
         check_choice("prior", prior, list(BY_NAME))
         prior = BY_NAME[prior]()
     if type(prior).__module__ != __name__:
-        if isinstance(prior, DiscretePrior):
-            validate_atoms(type(prior).__name__, *prior.atoms())
-        elif isinstance(prior, ContinuousPrior):
-            validate_density(prior)
+        _validate_declarations(prior)
     return prior
 
 
@@ -347,3 +348,59 @@ def resolve(prior: str | Prior, p: int, family: str = "t", nu: float | None = No
             "or pass jt.priors.Independence(a=...) to set the exponent on σ alone."
         )
     return Normal(a=prior.a) if nu is None else Fixed(nu, a=prior.a)
+
+
+def _validate_declarations(prior: Prior) -> None:
+    """Raise unless the atoms or tail exponents of a user's `prior`, which the guard uses, hold."""
+    if isinstance(prior, DiscretePrior):
+        values, probabilities = prior.atoms()
+        if not (np.all(np.diff(values, prepend=0) > 0) and np.all(np.greater(probabilities, 0))):
+            raise ValueError(
+                f"{type(prior).__name__}.atoms() must return positive, increasing values of ν "
+                f"and positive probabilities, not {values} and {probabilities}."
+            )
+    elif isinstance(prior, ContinuousPrior):
+        _validate_exponent(prior, "power_at_infinity", 1)
+        exponent = _validate_exponent(prior, "power_at_lower", -1)
+        if prior.lower > 0 and exponent < -1 + _EXPONENT_TOLERANCE:
+            raise ValueError(
+                f"{type(prior).__name__} has infinite mass at lower = {prior.lower:g}, so the "
+                "posterior is improper for any data. Use a density with power_at_lower > -1."
+            )
+
+
+def _validate_exponent(prior: ContinuousPrior, attribute: str, direction: int) -> float:
+    """Compare the exponent `attribute` with the log-log slope of the density; return the slope.
+
+    `direction` is 1 for the limit gap → ∞, and −1 for gap → 0.
+    """
+    class_name, declared = type(prior).__name__, getattr(prior, attribute)
+    nu_excess = np.outer(10.0 ** (direction * _TAIL_LOG10_EXCESSES), [1, math.e])
+    with np.errstate(all="ignore"):
+        log_density = np.broadcast_to(prior.log_density(nu_excess.ravel()), nu_excess.size)
+        log_density = log_density.reshape(nu_excess.shape)
+        if (is_invalid := ~(log_density < math.inf)).any():
+            raise ValueError(
+                f"{class_name}.log_density is {log_density[is_invalid][0]} at gap = "
+                f"{nu_excess[is_invalid][0]:.3g}, so {attribute} cannot be verified. Compute it "
+                "on the log scale, without overflow or cancellation."
+            )
+        superpolynomial = -direction * math.inf
+        has_zero_density = np.isinf(log_density).any(axis=1)
+        slopes = np.where(has_zero_density, superpolynomial, np.diff(log_density).ravel())
+        increments = -direction * np.diff(slopes)
+        is_diverging = increments[1] > max(increments[0], _EXPONENT_TOLERANCE)
+        measured = superpolynomial if is_diverging else slopes[-1]
+        # A slowly varying factor, such as a power of log ν, leaves an error that decays steadily.
+        errors = slopes - declared
+        error_ratios = errors[1:] / errors[:-1]
+    is_steady = (error_ratios > _MIN_ERROR_RATIO) & (error_ratios < _MAX_ERROR_RATIO)
+    is_converging = not is_diverging and is_steady.all()
+    if not (is_converging or math.isclose(measured, declared, abs_tol=_EXPONENT_TOLERANCE)):
+        value = f"{round(measured, 4) + 0.0:g}".replace("inf", "math.inf")
+        raise ValueError(
+            f"{class_name}.{attribute} is {declared:g}, but the exponent of its log_density at "
+            f"gap = {nu_excess[-1, 0]:.0e} is {value}. The propriety check depends on it: set "
+            f"{attribute} = {value}, or correct log_density."
+        )
+    return float(measured)

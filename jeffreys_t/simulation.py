@@ -1,6 +1,7 @@
 """The frequentist coverage of credible intervals, by simulation on a given design matrix."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
@@ -27,7 +28,7 @@ from jeffreys_t.utils.typing import FloatArray, Seed
 from jeffreys_t.utils.validation import check_count, get_interval_probabilities
 
 _BATCH_SIZE = 20
-_MODEL_OPTIONS = ("family", "prior", "nu", "nu_min")
+_MODEL_DEFAULTS = {"family": "t", "prior": "independence", "nu": None, "nu_min": "auto"}
 _QUANTILE_COLUMNS = ["median", "lower", "upper"]
 
 
@@ -104,12 +105,12 @@ def coverage_study(
     settings = SamplerSettings(draws, chains=chains, cores=1)
     simulation = _Simulation(design, models, settings, ci_prob, entropy)
     batches = list(product(true_nus, batched(range(replicates), _BATCH_SIZE, strict=False)))
-    estimates: dict[tuple[str, float], list[_Estimate | None]] = {}
+    estimates: dict[tuple[str, float], list[_Estimate | None]] = defaultdict(list)
     with show_progress_bar("Simulating", len(batches)) as update_progress:
         results = (executor.map if executor else map)(simulation.run_batch, batches)
         for index, ((true_nu, _), batch) in enumerate(zip(batches, results, strict=True)):
             for label in models:
-                estimates.setdefault((label, true_nu), []).extend(r[label] for r in batch)
+                estimates[label, true_nu] += batch[label]
             update_progress(index + 1)
     terms = design.observations.terms
     return pd.DataFrame(
@@ -129,18 +130,13 @@ def _resolve_models(priors: Any, column_count: int) -> dict[str, _Model]:
         raise ValueError("priors is empty. Pass at least one prior.")
     models = {}
     for label, options in priors.items():
-        if not isinstance(options, Mapping) or options.keys() - set(_MODEL_OPTIONS):
+        if not isinstance(options, Mapping) or options.keys() - _MODEL_DEFAULTS:
             raise ValueError(
-                f"priors[{label!r}] must be a dict with keys among {format_list(_MODEL_OPTIONS)}, "
+                f"priors[{label!r}] must be a dict with keys among {format_list(_MODEL_DEFAULTS)}, "
                 f"not {options!r}."
             )
-        family, prior = resolve_family(
-            options.get("family", "t"),
-            options.get("prior", "independence"),
-            options.get("nu"),
-            column_count,
-        )
-        models[label] = _Model(family, prior, options.get("nu_min", "auto"))
+        family, prior, nu, nu_min = (options.get(k, x) for k, x in _MODEL_DEFAULTS.items())
+        models[label] = _Model(*resolve_family(family, prior, nu, column_count), nu_min)
     return models
 
 
@@ -154,29 +150,25 @@ class _Simulation:
     ci_prob: float
     entropy: int
 
-    def run_batch(self, batch: tuple[float, tuple[int, ...]]) -> list[dict[str, _Estimate | None]]:
-        true_nu, replicate_indices = batch
-        return [self._run_replicate(true_nu, index) for index in replicate_indices]
+    def run_batch(self, batch: tuple[float, tuple[int, ...]]) -> dict[str, list[_Estimate | None]]:
+        """Simulate each replicate of `batch`, and fit every model to it."""
+        (true_nu, replicate_indices), observations = batch, self.design.observations
+        estimates = defaultdict(list)
+        for index in replicate_indices:
+            seed = [self.entropy, int(np.float64(true_nu).view(np.uint64)), index]
+            rng, n = np.random.default_rng(seed), observations.n
+            y = rng.standard_normal(n) if true_nu == math.inf else rng.standard_t(true_nu, n)
+            design = replace(self.design, observations=replace(observations, y=y))
+            for label, model in self.models.items():
+                estimates[label].append(self._fit_model(design, model, [*seed, 1]))
+        return estimates
 
-    def _run_replicate(self, true_nu: float, index: int) -> dict[str, _Estimate | None]:
-        """Simulate one response, and fit every model to it."""
-        seed = [self.entropy, int(np.float64(true_nu).view(np.uint64)), index]
-        rng, n = np.random.default_rng(seed), self.design.observations.n
-        y = rng.standard_normal(n) if true_nu == math.inf else rng.standard_t(true_nu, n)
-        design = replace(self.design, observations=replace(self.design.observations, y=y))
-        return {
-            label: self._fit_model(design, model, np.random.default_rng([*seed, 1]))
-            for label, model in self.models.items()
-        }
-
-    def _fit_model(
-        self, design: Design, model: _Model, rng: np.random.Generator
-    ) -> _Estimate | None:
+    def _fit_model(self, design: Design, model: _Model, seed: list[int]) -> _Estimate | None:
         """Return None if the guard refuses the model."""
         regression = Regression.from_design(design, *model)
         if regression.propriety.verdict == "improper":
             return None
-        draws = regression.posterior.sample(self.settings, rng, quiet=True)
+        draws = regression.posterior.sample(self.settings, np.random.default_rng(seed), quiet=True)
         summary = summarize_posterior(FittedModel(regression, draws), self.ci_prob)
         quantiles = summary[_QUANTILE_COLUMNS].to_numpy()
         return _Estimate(quantiles, regression.spec.is_conjugate or has_converged(draws))
@@ -186,9 +178,7 @@ def _summarize_estimates(
     estimates: list[_Estimate | None], true_nu: float, model: _Model, terms: tuple[str, ...]
 ) -> list[dict[str, Any]]:
     """Return a row of the result for each parameter of `model` that has a finite true value."""
-    labels = list(
-        ParameterLabels.from_names(terms, ["sigma", *model.family.shape_names]).parameters
-    )
+    labels = [*ParameterLabels.from_names(terms, ["sigma", *model.family.shape_names]).parameters]
     true_values = [0.0] * len(terms) + [1.0, true_nu]
     if not model.family.has_heavy_tails and true_nu < math.inf:
         labels.remove("sigma")  # A normal standard deviation does not estimate a Student-t scale.

@@ -29,7 +29,7 @@ from jeffreys_t.io.codec import ValueCodec, describe_missing_context
 from jeffreys_t.observations import Observations
 from jeffreys_t.utils.typing import FloatArray
 
-_MATRIX_TOLERANCE = 1e-9  # Relative; allows for another platform's rounding.
+_MATRIX_TOLERANCE = 1e-9  # This relative error allows for another platform's rounding.
 
 
 def serialize_design(design: Design) -> xr.Dataset:
@@ -110,7 +110,7 @@ def _restore_design(record: dict[str, Any], codec: ValueCodec, version: int) -> 
     }
     scale, group_records = record.get("scale"), record.get("groups", [])
     parts = [record, *([scale] if scale else []), *group_records]
-    # Resolved together, so that one error lists every name that `context` lacks.
+    # All names are resolved first, so that one error lists every name that `context` lacks.
     _resolve_stored_names({k: v for part in parts for k, v in part["names"].items()}, codec)
     scale_encoding = None
     if scale:

@@ -31,7 +31,7 @@ def write_tree(tree: xr.DataTree, path: Path) -> None:
         raise IsADirectoryError(f"Cannot save to {path}, which is a directory. Add a file name.")
     try:
         groups = {name: _encode_group(group) for name, group in tree.to_dict().items()}
-        # In memory, because HDF5 crashes the interpreter after a failed write to a file.
+        # The file is built in memory, because HDF5 crashes the interpreter after a failed write.
         content = xr.DataTree.from_dict(groups).to_netcdf(engine="h5netcdf")
     except (TypeError, ValueError, NotImplementedError) as error:
         raise ValueError(f"fit.idata holds something that netCDF cannot: {error}") from error

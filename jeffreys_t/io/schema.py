@@ -17,9 +17,9 @@ from jeffreys_t import families, priors
 VERSION = 3
 GROUP = "jeffreys_t"
 GROUP_ATTRIBUTES = {"format_version", "sha256"}
-JSON_ATTRIBUTE = "jeffreys_t_attributes"  # Holds the attributes that netCDF cannot.
+JSON_ATTRIBUTE = "jeffreys_t_attributes"  # It holds the attributes that netCDF cannot.
 PARTS = {"design", "fit"}
-_NUMBERED_ARRAY = re.compile(r"array_\d+")  # Referenced from a JSON record.
+_NUMBERED_ARRAY = re.compile(r"array_\d+")  # A JSON record refers to each of these.
 
 DESIGN_ATTRIBUTES = {"design_version", "design"}
 DESIGN_ARRAYS = {"X", "y"}
@@ -61,15 +61,7 @@ FAMILIES: dict[str, type[families.StudentT]] = {
 FAMILY_KEYS: dict[type, str] = {family_class: key for key, family_class in FAMILIES.items()}
 DRAWS_FIELDS = {"stats": "stats", "mode_masses": "mode_masses", "method": "method"}
 OPTIONAL_DRAWS_KEYS = {"method"}  # Versions 1 and 2 lack it.
-METHOD_NAMES = {
-    "nuts",
-    "gibbs",
-    "factor_gibbs",
-    "independence",
-    "prior_independence",
-    "conjugate",
-    None,
-}
+METHOD_NAMES = {"nuts", "gibbs", "factor_gibbs", "independence", "prior_independence", "conjugate"}
 PARAMETERS = {
     "beta": "beta",
     "sigma": "sigma",
@@ -148,7 +140,7 @@ def check_group(group: xr.DataTree) -> None:
     _check_keys("propriety keys", record["propriety"], REPORT_FIELDS)
     required_keys = DRAWS_FIELDS.keys() - OPTIONAL_DRAWS_KEYS
     _check_keys("draws keys", record["draws"], required_keys, [*OPTIONAL_DRAWS_KEYS, *PARAMETERS])
-    if (method := record["draws"].get("method")) not in METHOD_NAMES:
+    if (method := record["draws"].get("method")) not in {None, *METHOD_NAMES}:
         raise LookupError(f"unknown sampling method {method!r}")
     if record["prior_is_ours"]:
         prior_class = PRIOR_CLASSES[record["prior_class"]]

@@ -38,10 +38,8 @@ def save_model(fit: FittedModel, path: str | os.PathLike[str]) -> None:
         )
     parts = {"design": serialize_design(fit.regression.design), "fit": _serialize_fit(fit)}
     tree[schema.GROUP] = xr.DataTree.from_dict(parts)
-    tree[schema.GROUP].attrs = {
-        "format_version": schema.VERSION,
-        "sha256": _compute_checksum(parts),
-    }
+    checksum = _compute_checksum(parts)
+    tree[schema.GROUP].attrs = {"format_version": schema.VERSION, "sha256": checksum}
     schema.check_group(tree.children[schema.GROUP])  # Never write a file that `load` would reject.
     write_tree(tree, Path(path).expanduser())
 
@@ -59,14 +57,11 @@ def load_model(
     design = deserialize_design(parts["design"], context)
     with _report_format_errors(path):
         family, prior, report, draws = _deserialize_fit(parts["fit"], context or {})
-    idata = tree.drop_nodes(schema.GROUP)
+    idata, regression = tree.drop_nodes(schema.GROUP), Regression(design, family, prior, report)
     if tree[schema.GROUP].attrs["format_version"] == 1:
         idata = _replace_obs_positions(idata, design.observations.index)
-    regression = Regression(design, family, prior, report)
-    if tree[schema.GROUP].attrs["format_version"] == 1:  # It also stored a known ν.
-        draws = replace(
-            draws, values={name: draws[name] for name in regression.spec.parameter_names}
-        )
+        names = regression.spec.parameter_names  # Version 1 also stored draws of a known ν.
+        draws = replace(draws, values={name: draws[name] for name in names})
     return regression, draws, idata
 
 
@@ -129,23 +124,17 @@ def _deserialize_fit(
     codec = ValueCodec({str(k): array.to_numpy() for k, array in dataset.items()}, context)
 
     def deserialize_fields(name: str, attributes: Mapping[str, str]) -> dict[str, Any]:
-        return {
-            attributes[key]: codec.deserialize_value(value)
-            for key, value in record[name].items()
-            if key in attributes
-        }
+        keys = (key for key in record[name] if key in attributes)
+        return {attributes[key]: codec.deserialize_value(record[name][key]) for key in keys}
 
     name = record["prior_class"]
     prior_class = schema.PRIOR_CLASSES[name] if record["prior_is_ours"] else context.get(name)
     if not (isinstance(prior_class, type) and issubclass(prior_class, Prior)):
         raise ValueError(f"{describe_missing_context([name])} It must be the prior's class.")
-    prior = prior_class(
-        **deserialize_fields(
-            "prior", {key: key for key in record["prior"]} | schema.get_prior_fields(prior_class)
-        )
-    )
+    prior_fields = {key: key for key in record["prior"]} | schema.get_prior_fields(prior_class)
+    prior = prior_class(**deserialize_fields("prior", prior_fields))
     draws_fields = deserialize_fields("draws", schema.DRAWS_FIELDS)
-    if "method" not in draws_fields and (stats := draws_fields["stats"]):  # Before version 3.
+    if "method" not in draws_fields and (stats := draws_fields["stats"]):  # Version 3 added it.
         draws_fields["method"] = "independence" if "accepted" in stats else "nuts"
     return (
         schema.FAMILIES[record.get("family", "t")].from_prior(prior),
