@@ -1,5 +1,7 @@
 """A scikit-learn estimator. This module is imported on first use, as scikit-learn is an extra."""
 
+from collections.abc import Iterable
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -16,8 +18,9 @@ from jeffreys_t.numerics.multivariate_t import fit_multivariate_t
 from jeffreys_t.priors import Prior
 from jeffreys_t.regression_spec import NuMin
 from jeffreys_t.results.fit import Fit
+from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.progress import track_progress
-from jeffreys_t.utils.typing import BoolArray, FloatArray
+from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 try:
     from joblib import effective_n_jobs
@@ -47,6 +50,9 @@ class StudentTRegressor(RegressorMixin, BaseEstimator):
     ----------
     family, prior, nu, nu_min, draws, chains
         As in `jt.fit`.
+    sigma
+        The features on which log σ depends, as a list of names or positions; or a formula in their
+        names, as in `jt.fit`. Unnamed features are x0, x1, … By default σ is constant.
     fit_intercept
         Whether to fit an intercept.
     n_jobs
@@ -74,6 +80,7 @@ class StudentTRegressor(RegressorMixin, BaseEstimator):
         prior: str | Prior = "independence",
         nu: float | None = None,
         nu_min: NuMin = "auto",
+        sigma: Iterable[str | int] | str | None = None,
         fit_intercept: bool = True,
         draws: int = 1000,
         chains: int = 4,
@@ -84,6 +91,7 @@ class StudentTRegressor(RegressorMixin, BaseEstimator):
         self.prior = prior
         self.nu = nu
         self.nu_min = nu_min
+        self.sigma = sigma
         self.fit_intercept = fit_intercept
         self.draws = draws
         self.chains = chains
@@ -115,8 +123,16 @@ class StudentTRegressor(RegressorMixin, BaseEstimator):
             self, X, y, accept_sparse="csr", dtype=_DTYPES, y_numeric=True, ensure_min_samples=2
         )
         X, float32_mask = _read_features(features, X)
-        support = _find_independent_features(X, bool(self.fit_intercept))
-        _remove_float32_aliases(support, X, float32_mask, bool(self.fit_intercept))
+        names = self._get_feature_names()
+        scale_indices = _find_scale_features(self.sigma, names)
+        if len(scale_indices):
+            scale_support = _find_support(X[:, scale_indices], float32_mask[scale_indices], True)
+            scale_indices = scale_indices[scale_support]
+        # The scale features come first, because `sigma=` can read only the fitted columns.
+        order = np.argsort(~np.isin(np.arange(len(names)), scale_indices), kind="stable")
+        support = np.empty(len(names), dtype=bool)
+        support[order] = _find_support(X[:, order], float32_mask[order], bool(self.fit_intercept))
+        scale_terms = [f"`{name}`" for name in names[scale_indices]]
         fit = fit_regression(
             self._select_columns(X, support),
             y,
@@ -124,6 +140,7 @@ class StudentTRegressor(RegressorMixin, BaseEstimator):
             prior=self.prior,
             nu=self.nu,
             nu_min=self.nu_min,
+            sigma=self.sigma if isinstance(self.sigma, str) else " + ".join(scale_terms) or None,
             intercept=self.fit_intercept,
             weights=None if weights is None else np.asarray(weights),
             draws=self.draws,
@@ -168,9 +185,38 @@ class StudentTRegressor(RegressorMixin, BaseEstimator):
         return validate_data(self, X, accept_sparse="csr", dtype=_DTYPES, reset=False)
 
     def _select_columns(self, X: FloatArray, support: BoolArray) -> pd.DataFrame:
-        """Return the features in `support`, named as in the input or else x0, x1, …"""
-        names = getattr(self, "feature_names_in_", [f"x{j}" for j in range(len(support))])
-        return pd.DataFrame(X[:, support], columns=np.asarray(names)[support])
+        return pd.DataFrame(X[:, support], columns=self._get_feature_names()[support])
+
+    def _get_feature_names(self) -> np.ndarray:
+        """Return the names of the input's features, or else x0, x1, …"""
+        default_names = [f"x{j}" for j in range(self.n_features_in_)]
+        return np.asarray(getattr(self, "feature_names_in_", default_names))
+
+
+def _find_scale_features(sigma: Any, names: np.ndarray) -> IndexArray:
+    """Return the indices in `names` of the features that `sigma` lists; none for a formula."""
+    if sigma is None or isinstance(sigma, str):
+        return np.empty(0, np.intp)
+    indices = []
+    for feature in sigma if isinstance(sigma, Iterable) else [sigma]:
+        is_position = isinstance(feature, Integral) and not isinstance(feature, bool)
+        if is_position and -len(names) <= feature < len(names):
+            indices.append(feature % len(names))
+        elif isinstance(feature, str) and feature in names:
+            indices.append(names.tolist().index(feature))
+        else:
+            raise ValueError(
+                f"sigma= has {feature!r}, which is not a feature. List positions from 0 to "
+                f"{len(names) - 1}, or names among {format_list(map(repr, names.tolist()))}."
+            )
+    return np.unique(np.array(indices, np.intp))
+
+
+def _find_support(X: FloatArray, float32_mask: BoolArray, has_intercept: bool) -> BoolArray:
+    """Mark the columns of `X` that are not aliased, exactly or to within float32 rounding."""
+    support = _find_independent_features(X, has_intercept)
+    _remove_float32_aliases(support, X, float32_mask, has_intercept)
+    return support
 
 
 def _read_features(validated: Any, original: Any) -> tuple[FloatArray, BoolArray]:

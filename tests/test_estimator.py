@@ -112,3 +112,30 @@ def test_float32_total_is_aliased(container):
     assert estimator.coef_ == pytest.approx(np.insert(expected.params[1:], 3, 0), rel=1e-9)
     intervals = expected.get_prediction().conf_int(obs=True)
     assert estimator.predict_interval(X) == pytest.approx(intervals, rel=1e-9)
+
+
+@pytest.mark.parametrize("sigma", [["z"], [1], (-1,), "~ z"], ids=str)
+def test_sigma_selects_the_features_of_the_scale_model(frame, sigma):
+    y = frame.z + (frame.y - 2 * frame.x) * np.exp(frame.z)
+    model = jt.StudentTRegressor(family="normal", sigma=sigma, random_state=0)
+    model.fit(frame[["x", "z"]], y)
+    assert model.fit_.observations.scale_terms == ("Intercept", "z")
+    widths = np.ptp(model.predict_interval(pd.DataFrame({"x": 2000, "z": [0, 1]})), axis=1)
+    assert np.log(widths[1] / widths[0]) == pytest.approx(1, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("sigma", "expected"), [([2], ("x2",)), ([0, 1, 2], ("x0", "x1")), ([], None)], ids=str
+)
+def test_sigma_accepts_one_hot_features(frame, sigma, expected):
+    X = pd.get_dummies(frame.g).to_numpy(float)
+    model = jt.StudentTRegressor(family="normal", sigma=sigma, random_state=0).fit(X, frame.y)
+    assert model.fit_.observations.scale_terms == (("Intercept", *expected) if expected else ())
+    means = frame.groupby("g").y.transform("mean")
+    np.testing.assert_allclose(model.predict(X), means, atol=0.06)
+
+
+@pytest.mark.parametrize("feature", ["w", 2, True, 0.5])
+def test_sigma_rejects_an_unknown_feature(frame, feature):
+    with pytest.raises(ValueError, match=r"not a feature.* 0 to 1.*'x', 'z'"):
+        jt.StudentTRegressor(sigma=[feature]).fit(frame[["x", "z"]], frame.y)

@@ -400,7 +400,7 @@ class Fit(FittedModel):
               in favor of the term, and its Monte Carlo error.
             - `contour_probability`: 1 minus the probability of the smallest credible region that
               includes 0. For normal errors it is the p-value of the F test. An estimate from draws
-              is at least 1 over their number.
+              is at least 1 over their number, and at that value prints as a bound: <0.00025.
             - `note`, only if a Bayes factor is NaN: the reason.
         """
         return tabulate_terms(self, terms, bayes_factors=bayes_factors)
@@ -526,7 +526,8 @@ class Fit(FittedModel):
 
         Each group holds `y`, with a value for each observation and draw: 1.6 GB at 50,000
         observations. `loo`, `outliers` and `predict` need neither group. The posterior predictive
-        draws are neither rounded nor censored.
+        draws are neither rounded nor censored. If ν is unknown, the group `log_prior` is added too,
+        with the log prior of `nu`, for `az.psense_summary`.
 
         Parameters
         ----------

@@ -7,6 +7,7 @@ import textwrap
 import numpy as np
 import pandas as pd
 
+from jeffreys_t.design.formula import format_term
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.guard import format_nu_min
 from jeffreys_t.observations import LEFT, RIGHT
@@ -15,6 +16,7 @@ from jeffreys_t.stats.assumptions import check_assumptions
 from jeffreys_t.stats.expressions import ParameterLabels
 from jeffreys_t.stats.summary import summarize_posterior
 from jeffreys_t.utils.messages import format_list
+from jeffreys_t.utils.typing import IndexArray
 
 LINE_WIDTH = 100
 
@@ -23,6 +25,7 @@ _LABEL_WIDTH, _VIOLATION_LABEL = 11, "Warning"
 _DIAGNOSTIC_FORMATS = {"ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
 # Digits shown of an interval's half-width, and the exponents of the last digit in fixed notation.
 _SIGNIFICANT_DIGITS, _FIXED_NOTATION_EXPONENTS = 3, range(-6, 6)
+_MAX_FACTOR_ROWS = 20  # A factor with more coefficients is summarized in one line.
 _METHOD_DESCRIPTIONS = {
     "nuts": "NUTS",
     "gibbs": "Gibbs sampler",
@@ -53,8 +56,10 @@ def format_text(fit: FittedModel) -> str:
     ]
     # Violations are not wrapped, which could split an argument that is to be pasted.
     details += [f"{_VIOLATION_LABEL + ':':<{_LABEL_WIDTH}}{text}" for text in _list_violations(fit)]
-    table, legend = _format_table(fit).to_string(), textwrap.fill(_format_legend(fit), LINE_WIDTH)
-    return "\n".join([_format_title(fit), "", table, "", legend, "", *details])
+    table, factor_lines = _format_summary(fit)
+    table_lines = factor_lines if table.empty else [table.to_string(), *factor_lines]
+    legend = textwrap.fill(_format_legend(fit), LINE_WIDTH)
+    return "\n".join([_format_title(fit), "", *table_lines, "", legend, "", *details])
 
 
 def format_html(fit: FittedModel) -> str:
@@ -64,8 +69,10 @@ def format_html(fit: FittedModel) -> str:
         f"<b>{label}:</b> {html.escape(text)}"
         for label, text in [*_describe_details(fit).items(), *violations]
     )
+    table, factor_lines = _format_summary(fit)
+    factors = "".join(f"<p>{html.escape(line)}</p>" for line in factor_lines)
     return disable_mathjax(
-        f"<p><b>{html.escape(_format_title(fit))}</b></p>{_format_table(fit).to_html(border=0)}"
+        f"<p><b>{html.escape(_format_title(fit))}</b></p>{table.to_html(border=0)}{factors}"
         f"<p><small>{_format_legend(fit)}</small></p><p>{details}</p>"
     )
 
@@ -75,15 +82,60 @@ def disable_mathjax(markup: str) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
 
 
+def count_levels(fit: FittedModel) -> dict[str, int]:
+    """Return the number of levels of each grouping factor."""
+    return {term.factor: len(term.levels) for term in fit.observations.groups}
+
+
+def count_censored_rows(fit: FittedModel) -> dict[str, int]:
+    """Return the number of observations with each kind of censoring that occurs."""
+    sides = fit.observations.censored
+    masks = {"left-censored": sides == LEFT, "right-censored": sides == RIGHT}
+    return {kind: int(np.sum(mask)) for kind, mask in masks.items() if np.any(mask)}
+
+
 def _format_title(fit: FittedModel) -> str:
     design = fit.regression.design
     formulas = filter(None, [design.formula or f"{design.response} on X", design.scale_formula])
     return f"{fit.spec.family.title} regression: {', '.join(formulas)}"
 
 
-def _format_table(fit: FittedModel) -> pd.DataFrame:
-    """Return every row of the summary as text, with diagnostics only if MCMC was used."""
-    summary = summarize_posterior(fit)
+def _format_summary(fit: FittedModel) -> tuple[pd.DataFrame, list[str]]:
+    """Return the summary as text without the large factors, and a line for each of those."""
+    summary, lines = summarize_posterior(fit), []
+    parameters = ParameterLabels.from_spec(fit.spec).parameters
+    is_shown = np.ones(len(summary), dtype=bool)
+    for label, name, columns in _list_large_factors(fit):
+        indices = np.flatnonzero([x.name == name for x in parameters.values()])[columns]
+        rows, is_shown[indices] = summary.iloc[indices], False
+        line = f"{label}: {len(rows):,} coefficients in fit.summary()"
+        if not fit.spec.is_conjugate:
+            min_ess = rows[["ess_bulk", "ess_tail"]].min(axis=None)
+            line += f", with ESS ≥ {min_ess:.0f} and r_hat ≤ {rows['r_hat'].max():.3f}"
+        lines.append(line)
+    return _format_table(fit, summary[is_shown]), lines
+
+
+def _list_large_factors(fit: FittedModel) -> list[tuple[str, str, slice | IndexArray]]:
+    """Return the label, the parameter name and the columns of each large term with a factor."""
+    design, terms = fit.regression.design, fit.observations.terms
+    factors: list[tuple[str, str, slice | IndexArray]] = []
+    if design.formula is None:  # The indicator columns of a matrix belong to no common term.
+        for columns, _ in fit.observations.factors:
+            if len(columns) > _MAX_FACTOR_ROWS:
+                factors.append((f"{terms[columns[0]]} to {terms[columns[-1]]}", "beta", columns))
+    encodings = ("", "beta", design.encoding), ("log_sigma_", "log_sigma", design.scale_encoding)
+    return factors + [
+        (prefix + format_term(term), name, span)
+        for prefix, name, encoding in encodings
+        if encoding
+        for term, span in encoding.term_slices.items()
+        if span.stop - span.start > _MAX_FACTOR_ROWS and encoding.get_factor_levels(term)
+    ]
+
+
+def _format_table(fit: FittedModel, summary: pd.DataFrame) -> pd.DataFrame:
+    """Return the rows of `summary` as text, with diagnostics only if MCMC was used."""
     quantiles = summary[["median", "lower", "upper"]]
     rows = [_format_interval(*row) for row in quantiles.to_numpy()]
     table = pd.DataFrame(rows, summary.index, quantiles.columns)
@@ -160,14 +212,10 @@ def _list_violations(fit: FittedModel) -> list[str]:
 def _describe_data(fit: FittedModel) -> str:
     observations = fit.observations
     parts = [f"{observations.n:,} observations"]
-    level_counts = {term.factor: len(term.levels) for term in observations.groups}
-    parts += [f"{count:,} levels of {factor}" for factor, count in level_counts.items()]
+    parts += [f"{count:,} levels of {factor}" for factor, count in count_levels(fit).items()]
     if dropped_count := fit.regression.design.n_dropped:
         parts.append(f"{dropped_count:,} more dropped for missing values")
-    if observations.censored is not None:
-        for side, code in (("left", LEFT), ("right", RIGHT)):
-            if censored_count := (observations.censored == code).sum():
-                parts.append(f"{censored_count:,} {side}-censored")
+    parts += [f"{count:,} {kind}" for kind, count in count_censored_rows(fit).items()]
     row_arguments = {
         "rounded": observations.resolution,
         "weighted": observations.weights,

@@ -8,7 +8,9 @@ from typing import Any
 import pandas as pd
 
 from jeffreys_t.fitted_model import FittedModel
+from jeffreys_t.results.formatting import count_censored_rows, count_levels
 from jeffreys_t.stats.expressions import ParameterLabels
+from jeffreys_t.stats.loo import compute_loo
 from jeffreys_t.stats.r_squared import compute_r2
 from jeffreys_t.stats.summary import summarize_posterior
 from jeffreys_t.utils.progress import track_progress
@@ -64,7 +66,11 @@ class RegressionTable(pd.DataFrame):
 
 @track_progress("Summarizing")
 def build_table(
-    fits: Mapping[Any, FittedModel] | Iterable[FittedModel], ci_prob: float = 0.95, digits: int = 2
+    fits: Mapping[Any, FittedModel] | Iterable[FittedModel],
+    ci_prob: float = 0.95,
+    digits: int = 2,
+    *,
+    elpd: bool = False,
 ) -> RegressionTable:
     """Tabulate fits side by side, with a cell "median [lower, upper]" for each parameter.
 
@@ -77,13 +83,17 @@ def build_table(
     digits
         The significant digits of the distance from the median to the nearer limit. The three
         numbers of a cell are rounded to that decimal place.
+    elpd
+        Whether to add a row with the elpd of `Fit.loo` and its standard error. It is comparable
+        only between fits of one response; `jt.compare` gives the standard error of a difference.
 
     Returns
     -------
     DataFrame
         Text, with a column for each fit. The rows are the coefficients, the other parameters, R²,
-        the response, the error family and the number of observations. Its `to_latex` and
-        `to_markdown` methods escape special characters, so that names appear as they are.
+        the response, the error family, and the numbers of observations, of censored rows and of
+        each grouping factor's levels. Its `to_latex` and `to_markdown` methods escape special
+        characters, so that names appear as they are.
     """
     check_count("digits", digits, 1)
     if isinstance(fits, Iterable) and not isinstance(fits, Mapping):
@@ -94,27 +104,32 @@ def build_table(
         and all(isinstance(fit, FittedModel) for fit in fits.values())
     ):
         raise TypeError('Pass a list of fits, or fits by name: build_table({"t": a, "normal": b}).')
-    coefficients, others, statistics = zip(
-        *(_format_sections(fit, ci_prob, digits) for fit in fits.values()), strict=True
-    )
+    columns = [_format_sections(fit, ci_prob, digits, elpd) for fit in fits.values()]
     # Concatenated by position, because a term may have the label of another section's row.
-    sections = [pd.DataFrame(list(section)).T for section in (coefficients, others, statistics)]
+    sections = [pd.DataFrame(list(section)).T for section in zip(*columns, strict=True)]
     names = pd.Index(list(fits), tupleize_cols=False)
     return RegressionTable(pd.concat(sections).fillna("").set_axis(names, axis=1))
 
 
-def _format_sections(fit: FittedModel, ci_prob: float, digits: int) -> list[dict[str, str]]:
-    """Return the cells of the coefficients, of the other parameters, and of the last rows."""
+def _format_sections(
+    fit: FittedModel, ci_prob: float, digits: int, elpd: bool
+) -> list[dict[str, str]]:
+    """Return the cells of the coefficients, the other parameters, the statistics and the counts."""
     summary = summarize_posterior(fit, ci_prob)[["median", "lower", "upper"]]
     cells = {label: _format_estimate(*row, digits=digits) for label, *row in summary.itertuples()}
     others = {label: cells.pop(label) for label in ParameterLabels.from_spec(fit.spec).auxiliary}
-    statistics = {
-        "R-squared": _format_estimate(*compute_r2(fit, ci_prob), digits=digits),
+    statistics = {"R-squared": _format_estimate(*compute_r2(fit, ci_prob), digits=digits)}
+    if elpd:
+        loo = compute_loo(fit)
+        statistics["elpd (SE)"] = f"{loo.elpd:z.1f} ({loo.se:.1f})"
+    statistics |= {
         "Response": fit.regression.design.response,
         "Errors": fit.spec.family.title,
         "Observations": str(fit.observations.n),
     }
-    return [cells, others, statistics]
+    censored = {kind.capitalize(): str(count) for kind, count in count_censored_rows(fit).items()}
+    levels = {f"Levels of {factor}": str(count) for factor, count in count_levels(fit).items()}
+    return [cells, others, statistics, censored, levels]
 
 
 def _format_estimate(median: float, lower: float, upper: float, *, digits: int) -> str:

@@ -16,6 +16,7 @@ from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.numerics.row_statistics import map_row_chunks
 from jeffreys_t.posterior_distribution.location_scale import LocationScale, Rows, get_offset
 from jeffreys_t.posterior_distribution.pointwise import compute_residuals
+from jeffreys_t.priors import ContinuousPrior
 from jeffreys_t.stats.response_transform import (
     LogTransform,
     ResponseTransform,
@@ -156,7 +157,19 @@ def extend_idata(fit: FittedModel, *, random_seed: Seed = 0) -> xr.DataTree:
     likelihood = predicted.copy(data=values.reshape(predicted.shape))
     for group, y in {"log_likelihood": likelihood, "posterior_predictive": predicted}.items():
         idata[group] = xr.Dataset({"y": y}, attrs=idata["posterior"].attrs)
+    if fit.nu_is_unknown:
+        nu = predicted.isel(obs=0, drop=True).copy(data=_compute_log_nu_prior(fit))
+        idata["log_prior"] = xr.Dataset({"nu": nu}, attrs=idata["posterior"].attrs)
     return idata
+
+
+def _compute_log_nu_prior(fit: FittedModel) -> FloatArray:
+    """Return the log prior density or mass of each draw of ν, up to a constant."""
+    prior, nu = fit.spec.prior, fit.draws["nu"]
+    if atoms := fit.spec.nu_prior.atoms:
+        return np.interp(nu, atoms[0], np.log(atoms[1]))
+    assert isinstance(prior, ContinuousPrior)
+    return prior.log_density(nu.ravel() - prior.lower).reshape(nu.shape)
 
 
 def _tabulate_quantiles(

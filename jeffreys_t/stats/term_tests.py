@@ -24,6 +24,7 @@ from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.settings import SamplerSettings
 from jeffreys_t.stats.seeds import create_refit_rng
 from jeffreys_t.stats.term_spaces import TermHypothesis, TermSpaces, list_hypotheses
+from jeffreys_t.stats.term_table import TermTable
 from jeffreys_t.utils.blas import limit_blas_threads
 from jeffreys_t.utils.progress import show_progress_bar
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
@@ -61,7 +62,9 @@ def tabulate_terms(
             note = row.pop("note", "")
             rows.append(row | {"contour_probability": probability, "note": note})
             update_progress(len(rows))
-    table = pd.DataFrame(rows, pd.Index([x.label for x in hypotheses], name="term"))
+    table = TermTable(rows, pd.Index([x.label for x in hypotheses], name="term"))
+    if not fit.spec.is_conjugate:
+        table.attrs["resolution"] = 1 / fit.draws.size
     return table if (table["note"] != "").any() else table.drop(columns="note")
 
 

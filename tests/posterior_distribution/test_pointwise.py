@@ -98,3 +98,19 @@ def test_psis_gives_zero_k_for_constant_and_infinite_k_for_zero_likelihood():
     elpd_loo, _, k = compute_smoothed_loo(values, 90)
     np.testing.assert_allclose(elpd_loo[:2], 0, atol=1e-6)
     assert k.tolist() == [0, 0, np.inf, np.inf]
+
+
+def test_log_prior_lets_arviz_detect_an_informative_prior_on_nu():
+    prior = jt.priors.Gamma(shape=50, rate=2)
+    idata = jt.fit("y ~ x1", build_frame(), prior=prior, random_seed=1).extend_idata()
+    expected = stats.gamma(50, scale=0.5).logpdf(idata["posterior"]["nu"])
+    assert np.ptp(idata["log_prior"]["nu"].values - expected) < 1e-9
+    sensitivity = az.psense_summary(idata)["prior"]
+    assert sensitivity["nu"] > 0.05 > sensitivity["beta[x1]"]
+
+
+def test_log_prior_of_a_discrete_nu_is_its_mass():
+    fit = get_example_fit("discrete")
+    masses = dict(zip(*fit.spec.nu_prior.atoms, strict=True))
+    expected = np.vectorize(masses.get)(fit.draws["nu"])
+    np.testing.assert_allclose(np.exp(fit.extend_idata()["log_prior"]["nu"]), expected)

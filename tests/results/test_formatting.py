@@ -98,3 +98,36 @@ def test_repr_describes_scale_model_skew_and_groups():
     rows = {line.split("  ")[0]: line for line in repr(fit).splitlines()}
     value_counts = {k: len(rows[k].removeprefix(k).split()) for k in fit.summary().index}
     assert [k for k, count in value_counts.items() if count < 7] == ["nu", "sd(Intercept | site)"]
+
+
+def test_repr_summarizes_a_large_factor_in_one_line():
+    data = build_frame(300).assign(site=np.arange(300) % 25)
+    fit = jt.fit("y ~ C(site) + x1 + g", data, family="normal", sigma="~ C(site)", **FAST_OPTIONS)
+    _, *rows, location, scale = repr(fit).split("\n\n")[1].splitlines()
+    expected = ["Intercept", "x1", "g[T.b]", "g[T.c]", "log_sigma_Intercept"]
+    assert [row.split()[0] for row in rows] == expected
+    max_r_hat = fit.summary().filter(regex=r"^C\(site", axis=0)["r_hat"].max()
+    assert location.startswith("C(site): 24 coefficients")
+    assert location.endswith(f"r_hat ≤ {max_r_hat:.3f}")
+    assert scale.startswith("log_sigma_C(site): 24 coefficients")
+    assert location in fit._repr_html_()
+    assert "[T.24]" not in fit._repr_html_()
+
+
+def test_repr_summarizes_the_indicator_columns_of_a_matrix():
+    data = build_frame(100).reset_index(drop=True)
+    X = pd.get_dummies(np.arange(100) % 25, prefix="site", dtype=float).assign(x1=data.x1)
+    _, *rows = repr(jt.fit(X, data.y, family="normal")).split("\n\n")[1].splitlines()
+    assert [row.split()[0] for row in rows[:-1]] == ["x1", "sigma"]
+    assert rows[-1] == "site_0 to site_24: 25 coefficients in fit.summary()"
+
+
+def test_contour_probability_at_the_resolution_prints_as_a_bound():
+    table = jt.fit("y ~ x1 + o", build_frame(200), random_seed=1).test_terms(bayes_factors=False)
+    assert table.loc["x1", "contour_probability"] == 1 / 4000
+    for text in (repr(table), repr(table.round(2)), table.loc[["x1"]].to_string()):
+        assert text.count("<") == text.count("<0.00025") == 1
+    assert "&lt;0.00025" in table._repr_html_()
+    assert "<" not in repr(table[["df"]].round()) + repr(table.T) + repr(2 * table)
+    conjugate = jt.fit("y ~ x1", build_frame(200), family="normal")
+    assert "<" not in repr(conjugate.test_terms())

@@ -59,3 +59,23 @@ def test_names_stay_text_in_markdown_and_latex(frame):
     ):
         assert text in latex
     assert r"\input" in table.to_latex(escape=False)
+
+
+def test_last_rows_count_censored_rows_and_levels(frame):
+    sides = ["left"] * 3 + ["right"] * 5 + ["none"] * 52
+    fits = [
+        jt.fit("y ~ x_1 + (1 | g)", frame, family="normal", random_seed=1),
+        jt.fit("y ~ x_1", frame, family="normal", censored=sides, random_seed=1),
+    ]
+    assert jt.build_table(fits).iloc[-4:].T.to_dict("list") == {
+        "Observations": ["60", "60"],
+        "Left-censored": ["", "3"],
+        "Right-censored": ["", "5"],
+        "Levels of g": ["6", ""],
+    }
+
+
+def test_elpd_row_is_that_of_loo(frame):
+    fit = jt.fit("y ~ x_1", frame, family="normal")
+    cell, loo = jt.build_table([fit], elpd=True).loc["elpd (SE)", "(1)"], fit.loo()
+    assert cell == f"{loo.elpd:.1f} ({loo.se:.1f})"
