@@ -40,6 +40,11 @@ class Family(ABC):
     is_symmetric: ClassVar[bool] = True
     has_mode_coefficients: ClassVar[bool] = False  # Whether Xβ is the mode, and not the median.
 
+    @classmethod
+    def from_prior(cls, prior: priors.Prior) -> Family:
+        """Return the family under `prior`, which is `priors.Normal` if the family has no ν."""
+        return cls()
+
     @property
     @abstractmethod
     def shape_names(self) -> tuple[str, ...]:
@@ -279,7 +284,7 @@ def _compute_log_two_piece_interval(
     return np.logaddexp(*terms)
 
 
-FAMILIES: dict[str, type[StudentT]] = {family.name: family for family in (StudentT, Normal, SkewT)}
+FAMILIES: dict[str, type[Family]] = {family.name: family for family in (StudentT, Normal, SkewT)}
 _FAMILY_ALIASES = {"gaussian": "normal", "student": "t"}  # The names in brms.
 
 

@@ -338,10 +338,11 @@ def parse_prior(prior: str | Prior) -> Prior:
 def resolve(prior: str | Prior, p: int, family: str = "t", nu: float | None = None) -> Prior:
     """Combine the arguments `prior`, `family` and `nu` into one specification for `p` columns."""
     prior = parse_prior(prior).bind_column_count(p)
-    if family != "normal" and nu is None:
+    has_nu = family in ("t", "skew_t")
+    if has_nu and nu is None:
         return prior
-    if family == "normal" and nu is not None:
-        raise ValueError('The normal family has no ν: omit `nu`, or pass family="t".')
+    if not has_nu and nu is not None:
+        raise ValueError(f'The {family} family has no ν: omit `nu`, or pass family="t".')
     if not isinstance(prior, Independence | JeffreysRule | Normal):
         raise ValueError(
             f"The prior {prior} is a prior on ν, but this model has no unknown ν. Omit `prior`, "

@@ -52,7 +52,7 @@ REPORT_FIELDS = {
     "floor_is_automatic": "floor_is_automatic",
 }
 OPTIONAL_FIT_KEYS = {"family"}  # Version 1 implies it by the prior.
-FAMILIES: dict[str, type[families.StudentT]] = {
+FAMILIES: dict[str, type[families.Family]] = {
     "t": families.StudentT,
     "normal": families.Normal,
     "skew_t": families.ModeSkewT,
