@@ -14,6 +14,7 @@ from scipy import special
 
 from jeffreys_t.conjugate import NormalPosterior
 from jeffreys_t.draws import Draws
+from jeffreys_t.families import Normal
 from jeffreys_t.numerics.row_statistics import (
     compute_log_mean_exp,
     compute_row_quantiles,
@@ -153,7 +154,7 @@ class PosteriorDistribution:
         if not family.is_symmetric:
             location += model.shape["mode"] / model.compute_inverse_scale(rows, chunk)
         if (sd := model.compute_new_level_sd(rows, chunk)) is not None:
-            if family.has_heavy_tails:
+            if not isinstance(family, Normal):
                 location += sd * self._normal_scores
             else:
                 sd *= model.compute_inverse_scale(rows, chunk)
@@ -169,7 +170,7 @@ class PosteriorDistribution:
         give a density with a narrow peak for each draw wherever it is much wider than the other.
         """
         family, shape = self.regression.spec.family, self.location_scale.shape
-        if not family.has_heavy_tails:
+        if isinstance(family, Normal):
             return _compute_log_normal_density(z, np.hypot(1, sd))
 
         def compute_log_term(effect: FloatArray, error: FloatArray) -> FloatArray:

@@ -7,11 +7,12 @@ import textwrap
 import numpy as np
 import pandas as pd
 
+from jeffreys_t import priors
 from jeffreys_t.design.formula import format_term
+from jeffreys_t.families import Normal
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.guard import format_nu_min
 from jeffreys_t.observations import LEFT, RIGHT
-from jeffreys_t.priors import JeffreysRule
 from jeffreys_t.stats.assumptions import check_assumptions
 from jeffreys_t.stats.expressions import ParameterLabels
 from jeffreys_t.stats.summary import summarize_posterior
@@ -37,6 +38,7 @@ _METHOD_DESCRIPTIONS = {
 _VERDICT_DESCRIPTIONS = {
     "proper": "proper (proved)",
     "not refuted": "not refuted (no violation was found, but there is no proof)",
+    "unknown": "unknown (no conditions are known for this model)",
 }
 # The lower bound truncates the posterior of log ν if the distance from it to the 2.5% quantile is
 # at most this fraction of the distance from there to the median: about 0.5% of a normal's mass.
@@ -166,7 +168,7 @@ def _format_interval(median: float, lower: float, upper: float) -> list[str]:
 def _format_legend(fit: FittedModel) -> str:
     family, names = fit.spec.family, fit.spec.parameter_names
     meaning = "error standard deviation"
-    if family.has_heavy_tails:
+    if not isinstance(family, Normal):
         meaning = "scale of the errors, not their standard deviation"
     scale = f"sigma is the {meaning}"
     if "log_sigma" in names:
@@ -238,10 +240,11 @@ def _describe_prior(fit: FittedModel) -> str:
 
 def _describe_error_prior(fit: FittedModel) -> str:
     prior, report = fit.spec.prior, fit.propriety
-    description = str(prior)
+    is_nu_absent = isinstance(prior, priors.Normal)
+    description = f"{fit.spec.family.describe_shape({})} errors" if is_nu_absent else str(prior)
     if not fit.nu_is_unknown:
         description += "; flat in β and log σ" if prior.a == 1 else "; flat in β"
-    if prior.a != 1 and not isinstance(prior, JeffreysRule):
+    if prior.a != 1 and not isinstance(prior, priors.JeffreysRule):
         description += f", with (σ²)^{-prior.a:g} on σ²"
     if not fit.nu_is_unknown:
         return description
