@@ -7,8 +7,10 @@ import pytest
 from scipy import integrate, stats
 
 from jeffreys_t.families import Normal, SkewT, StudentT, resolve_family
+from jeffreys_t.numerics.row_kernel import RowKernel
 from jeffreys_t.numerics.two_piece_median import compute_two_piece_median
 from jeffreys_t.regression import prepare_regression
+from jeffreys_t.sampling.density.target import TargetDensity
 from jeffreys_t.sampling.posterior import Posterior
 from jeffreys_t.sampling.settings import SamplerSettings
 from tests.example_fits import build_grouped_frame
@@ -71,6 +73,17 @@ def test_samplers_refuse_a_subclass_of_a_known_family(base, formula):
     spec = prepare_regression(formula, build_grouped_frame(), "normal").spec
     spec = replace(spec, family=type("Laplace", (base,), {})())
     with pytest.raises(NotImplementedError, match="likelihood of the family Laplace"):
+        Posterior(spec).sample(SamplerSettings(), np.random.default_rng(0))
+
+
+def test_row_loop_takes_the_kernel_of_the_family_and_skips_t_methods():
+    kernel = RowKernel(evaluate_points=lambda *_: 0, evaluate_intervals=lambda *_: 0)
+    spec = prepare_regression("y ~ x1", build_grouped_frame(), "normal").spec
+    spec = replace(spec, family=type("Laplace", (Normal,), {"row_kernel": kernel})())
+    target = TargetDensity.from_spec(spec)
+    assert [group.likelihood.function for group in target.row_groups] == [kernel.evaluate_points]
+    assert not target.is_normal_mixture
+    with pytest.raises(NotImplementedError, match="has another row_kernel"):
         Posterior(spec).sample(SamplerSettings(), np.random.default_rng(0))
 
 
