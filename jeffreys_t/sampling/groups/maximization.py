@@ -13,7 +13,8 @@ from jeffreys_t.sampling.groups.transformed import TransformedGroupPosterior
 from jeffreys_t.utils.typing import FloatArray
 
 _MAX_ROUNDS = 12
-_MAX_CHANGE = 1.0  # A round limits each hyperparameter's step, since its weights are the last's.
+# A hyperparameter moves by at most this in a round, since the weights are from the previous one.
+_MAX_CHANGE = 1.0
 _MIN_SAMPLED_EFFECTS = 100
 _CENSORED_WEIGHT = 0.5
 _CURVATURE_STEP, _MIN_CURVATURE = 1e-3, 1.0

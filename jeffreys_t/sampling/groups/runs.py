@@ -35,7 +35,8 @@ _BUDGET = Budget(operations=6e9, evaluations_per_draw=32)
 _PILOT_CHAINS, _PILOT_DRAWS = 2, (40, 150)
 _MIN_THREE_STEP_SIZE = 0.5  # A pilot with longer steps has found a nearly normal density.
 _MIN_THREE_STEP_ROWS = 1000
-_MAX_EFFECT_VARIANCE_RATIO, _REFERENCE_HALF = 0.1, 500  # An R-hat of 1.05, for 1,000 draws.
+# These limits correspond to an R-hat of 1.05, for chains of 1,000 draws.
+_MAX_EFFECT_VARIANCE_RATIO, _REFERENCE_HALF = 0.1, 500
 _MAX_MODE_MASS_ERROR = 0.05
 _MAX_THINNING = 16
 _MAX_STORED_VALUES = 2e8
@@ -49,7 +50,7 @@ def find_stuck_effects(draws: Draws) -> IndexArray:
     effects, half = draws["group_effects"], draws.shape[1] // 2
     is_above = effects[:, : 2 * half] > np.median(effects[:, :: max(1, half // 8)], axis=(0, 1))
     fractions = is_above.reshape(-1, half, effects.shape[2]).mean(axis=1)
-    # R-hat² − 1, relaxed for short runs as the other criteria are.
+    # `excess` is R-hat² − 1. Its limit is relaxed for short runs, as the other criteria are.
     excess = fractions.var(axis=0) / (fractions * (1 - fractions)).mean(axis=0).clip(min=1e-9)
     return np.flatnonzero(excess > _MAX_EFFECT_VARIANCE_RATIO * max(1, _REFERENCE_HALF / half))
 
