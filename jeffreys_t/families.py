@@ -54,6 +54,10 @@ class Family(ABC):
         """Return the mode, which is 0 for a symmetric family."""
         return 0.0
 
+    def compute_mean(self, shape: Shape) -> Any:
+        """Return the mean, which must exist. It is 0 for a symmetric family."""
+        return 0.0
+
     @abstractmethod
     def describe_shape(self, shape: Shape) -> str:
         """Return the name of the distribution with the scalar parameters `shape`."""
@@ -213,6 +217,12 @@ class SkewT(StudentT):
         nu, skew = np.broadcast_arrays(self.get_nu(shape), shape["skew"])
         medians = compute_two_piece_medians(*(x.astype(float).ravel() for x in (nu, skew)))[0]
         return -medians.reshape(nu.shape)
+
+    def compute_mean(self, shape: Shape) -> Any:
+        nu = self.get_nu(shape)
+        density_at_zero = np.exp(super().compute_log_density(np.zeros_like(shape["skew"]), shape))
+        mean_absolute_t = 2 * density_at_zero * nu / (nu - 1)
+        return self.compute_mode(shape) + 2 * shape["skew"] * mean_absolute_t
 
     def compute_log_density(self, z: FloatArray, shape: Shape) -> FloatArray:
         return super().compute_log_density(self._map_to_symmetric(z, shape), shape)

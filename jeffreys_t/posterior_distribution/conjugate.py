@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
 
@@ -9,7 +10,9 @@ import numpy as np
 from scipy import special
 
 from jeffreys_t.conjugate import NormalPosterior
+from jeffreys_t.families import Normal
 from jeffreys_t.numerics import student_t
+from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.numerics.row_statistics import map_row_chunks
 from jeffreys_t.posterior_distribution.expression import (
     RELATIONS,
@@ -28,6 +31,8 @@ _SIGMA = LinearForm({Parameter("sigma"): 1.0})
 _EVENT_FUNCTIONS = (*RELATIONS, operator.and_, operator.or_)
 # The posterior quantiles of its argument at which a function is checked for monotonicity.
 _PROBE_PROBABILITIES = special.ndtr(np.linspace(-6, 6, 2001))
+_SIGMA_NODE_COUNT, _DIRECTION_COUNT = 2000, 20_000
+_MIN_RELATIVE_SD, _MIN_SD = 1e-9, 1e-100  # The quantile solver needs a positive scale.
 
 
 class ConjugateDistribution(PosteriorDistribution):
@@ -73,14 +78,71 @@ class ConjugateDistribution(PosteriorDistribution):
         return min(float(total), 1.0)
 
     def summarize_combinations(
-        self, combinations: FloatArray, shifts: FloatArray, probabilities: FloatArray
+        self,
+        combinations: FloatArray,
+        shifts: FloatArray,
+        probabilities: FloatArray,
+        thresholds: Sequence[float] = (0.0,),
+        sigma: FloatArray | None = None,
     ) -> FloatArray:
+        if shifts.shape[1] > 1:
+            arguments = combinations, shifts, probabilities, thresholds, sigma
+            return super().summarize_combinations(*arguments)
         posterior = self.closed_form
         location = combinations @ posterior.coefficients + shifts[:, 0]
         scale = posterior.compute_marginal_scale(combinations)
-        t = np.divide(location, scale, out=np.where(location > 0, np.inf, -np.inf), where=scale > 0)
+        if sigma is not None:
+            means = location[:, None] / self._sigma_nodes
+            return _mix_normals(means, scale[:, None] / posterior.scale, probabilities, thresholds)
+        excess = location - np.array(thresholds)[:, None]
+        t = np.divide(excess, scale, out=np.where(excess > 0, np.inf, -np.inf), where=scale > 0)
         quantiles = self._compute_t_quantiles(location, scale, probabilities)
         return np.vstack([quantiles, special.stdtr(posterior.df, t)])
+
+    def compute_joint_multiplier(
+        self,
+        combinations: FloatArray,
+        shifts: FloatArray,
+        probabilities: FloatArray,
+        sigma: FloatArray | None = None,
+    ) -> float:
+        """Integrate the multivariate t over its radius exactly, and over fixed directions."""
+        from scipy import linalg, optimize
+
+        if shifts.shape[1] > 1 or sigma is not None:
+            return super().compute_joint_multiplier(combinations, shifts, probabilities, sigma)
+        df, ci_prob = self.closed_form.df, probabilities[2] - probabilities[1]
+        roots = combinations[combinations.any(axis=1)] @ self.closed_form.factor
+        roots /= np.linalg.norm(roots, axis=1, keepdims=True)
+        roots = roots @ linalg.orth(roots.T)
+        if (rank := roots.shape[1]) < 2:
+            return 1.0
+        directions = np.random.default_rng(0).standard_normal((_DIRECTION_COUNT, rank))
+        directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+        chunks = iter_row_slices(_DIRECTION_COUNT, len(roots))
+        maxima = np.concatenate([np.abs(directions[x] @ roots.T).max(axis=1) for x in chunks])
+
+        def compute_excess_probability(t: float) -> float:
+            return special.fdtr(rank, df, (t / maxima) ** 2 / rank).mean() - ci_prob
+
+        scheffe_t = math.sqrt(rank * special.fdtri(rank, df, ci_prob))
+        joint_t = optimize.brentq(compute_excess_probability, 0, 2 * scheffe_t)
+        return max(1.0, joint_t / special.stdtrit(df, probabilities[2]))
+
+    def compute_mean_quantiles(
+        self, rows: Rows, probabilities: FloatArray, log_base: float
+    ) -> FloatArray:
+        if not log_base:
+            return self.compute_location_quantiles(rows, probabilities)
+        location, scale = self._compute_marginals(rows, False)
+        variance_factors = log_base / 2 / compute_sqrt_weights(rows) ** 2
+
+        def compute_chunk(chunk: slice) -> FloatArray:
+            means = location[chunk, None] + variance_factors[chunk, None] * self._sigma_nodes**2
+            sds = scale[chunk, None] / self.closed_form.scale * self._sigma_nodes
+            return _mix_normals(means, sds, probabilities)
+
+        return map_row_chunks(compute_chunk, len(rows.X), _SIGMA_NODE_COUNT, "Predicting")
 
     def compute_location_quantiles(self, rows: Rows, probabilities: FloatArray) -> FloatArray:
         return self._compute_t_quantiles(*self._compute_marginals(rows, False), probabilities)
@@ -102,6 +164,12 @@ class ConjugateDistribution(PosteriorDistribution):
         self, nu_min: float, rng: np.random.Generator
     ) -> tuple[float, float]:
         return self.closed_form.log_marginal_likelihood, 0.0
+
+    @cached_property
+    def _sigma_nodes(self) -> FloatArray:
+        """Equally likely values of σ, for quadrature."""
+        probabilities = (np.arange(_SIGMA_NODE_COUNT) + 0.5) / _SIGMA_NODE_COUNT
+        return self.closed_form.compute_sigma_quantiles(probabilities)
 
     def _compute_marginals(self, rows: Rows, with_error: bool) -> tuple[FloatArray, FloatArray]:
         """Return the location and the scale of the t of Xβ at `rows`, or of a new response."""
@@ -136,6 +204,17 @@ class ConjugateDistribution(PosteriorDistribution):
             return self.closed_form.compute_sigma_probability(lower, upper)
         combination = argument.collect_weights("beta", self.regression.observations.p)
         return self.closed_form.compute_interval_probability(combination, lower, upper)
+
+
+def _mix_normals(
+    means: FloatArray, sds: FloatArray, probabilities: FloatArray, thresholds: Sequence[float] = ()
+) -> FloatArray:
+    """Return the quantiles of each row's equal mixture of normals, then P(above) each threshold."""
+    sds = np.broadcast_to(np.maximum(sds, _MIN_RELATIVE_SD * np.abs(means) + _MIN_SD), means.shape)
+    scale = sds[:, 0].min()
+    mixture = Normal().build_mixture(np.full(means.shape[1], scale), {}, probabilities)
+    tails = [special.ndtr((means - threshold) / sds).mean(axis=1) for threshold in thresholds]
+    return np.vstack([mixture.compute_quantiles(means, scale / sds), *tails])
 
 
 def _find_argument(expression: Expression) -> LinearForm | None:

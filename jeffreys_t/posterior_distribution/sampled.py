@@ -6,6 +6,7 @@ quantile of that effect, so that no result is simulated.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -73,16 +74,62 @@ class PosteriorDistribution:
         return float(event.evaluate_draws(self.draws).mean())
 
     def summarize_combinations(
-        self, combinations: FloatArray, shifts: FloatArray, probabilities: FloatArray
+        self,
+        combinations: FloatArray,
+        shifts: FloatArray,
+        probabilities: FloatArray,
+        thresholds: Sequence[float] = (0.0,),
+        sigma: FloatArray | None = None,
     ) -> FloatArray:
-        """Return the quantiles of cᵀβ + shift for each row c, and then P(cᵀβ + shift > 0).
+        """Return the quantiles of cᵀβ + shift for each row c, then P(above) for each threshold.
 
         `shifts` has a row for each of `combinations`, and either one column or one for each draw.
+        `sigma`, the draws of each row's error scale, divides the values.
         """
-        values = self.location_scale.combine_coefficients(combinations)
-        values += shifts
-        p_positive = (values > 0).mean(axis=1)
-        return np.vstack([compute_row_quantiles(values, probabilities), p_positive])
+        values = self._draw_combinations(combinations, shifts, sigma)
+        tails = [(values > threshold).mean(axis=1) for threshold in thresholds]
+        return np.vstack([compute_row_quantiles(values, probabilities), *tails])
+
+    def compute_joint_multiplier(
+        self,
+        combinations: FloatArray,
+        shifts: FloatArray,
+        probabilities: FloatArray,
+        sigma: FloatArray | None = None,
+    ) -> float:
+        """Return the factor that widens the intervals of `summarize_combinations` to hold jointly.
+
+        `probabilities` are those of the median and of the limits of each interval.
+        """
+        values = self._draw_combinations(combinations, shifts, sigma)
+        median, lower, upper = compute_row_quantiles(values.copy(), probabilities)[..., None]
+        values -= median
+        with np.errstate(invalid="ignore"):  # A constant row gives 0 / 0.
+            values /= np.where(values > 0, upper - median, lower - median)
+        max_ratios = np.fmax.reduce(values, axis=0, initial=0)
+        return max(1.0, float(np.quantile(max_ratios, probabilities[2] - probabilities[1])))
+
+    def compute_mean_quantiles(
+        self, rows: Rows, probabilities: FloatArray, log_base: float
+    ) -> FloatArray:
+        """Return posterior quantiles of the mean response, with new levels marginalized.
+
+        If `log_base` is not 0, the errors must be normal. The quantiles are then those of
+        log E[exp(`log_base` · response)] / `log_base`.
+        """
+        model = self.location_scale
+        error_mean = model.spec.family.compute_mean(model.shape)
+
+        def compute_chunk(chunk: slice) -> FloatArray:
+            mean = model.compute_location(rows, chunk)
+            if log_base or not model.spec.family.is_symmetric:
+                scale = 1 / model.compute_inverse_scale(rows, chunk)
+                mean += error_mean * scale + log_base / 2 * scale**2
+            if log_base and (sd := model.compute_new_level_sd(rows, chunk)) is not None:
+                mean += log_base / 2 * sd**2
+            return compute_row_quantiles(mean, probabilities)
+
+        return map_row_chunks(compute_chunk, len(rows.X), self.draws.size, "Predicting")
 
     def compute_location_quantiles(self, rows: Rows, probabilities: FloatArray) -> FloatArray:
         """Return the posterior quantiles of the median response at `rows`."""
@@ -145,6 +192,13 @@ class PosteriorDistribution:
         if nu_min != self.regression.nu_min:
             posterior = posterior.replace_nu_min(nu_min)
         return posterior.estimate_log_marginal_likelihood(rng)
+
+    def _draw_combinations(
+        self, combinations: FloatArray, shifts: FloatArray, sigma: FloatArray | None
+    ) -> FloatArray:
+        values = self.location_scale.combine_coefficients(combinations)
+        values += shifts
+        return values if sigma is None else values / sigma
 
     def _compute_components(self, rows: Rows, chunk: slice) -> tuple[FloatArray, FloatArray]:
         """Return each component's mode times √weight, and `LocationScale.sigma` over its scale."""

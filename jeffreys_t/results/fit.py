@@ -19,7 +19,12 @@ from jeffreys_t.results.sensitivity import Sensitivity, run_sensitivity_analysis
 from jeffreys_t.stats.assumptions import check_assumptions
 from jeffreys_t.stats.hypothesis import compute_contrast, compute_probability, summarize_expression
 from jeffreys_t.stats.loo import compute_loo
-from jeffreys_t.stats.marginal_effects import compare_levels, compute_marginal_means, compute_slopes
+from jeffreys_t.stats.marginal_effects import (
+    compare_levels,
+    compare_slopes,
+    compute_marginal_means,
+    compute_slopes,
+)
 from jeffreys_t.stats.outliers import tabulate_outliers
 from jeffreys_t.stats.prediction import (
     PredictionOptions,
@@ -29,9 +34,10 @@ from jeffreys_t.stats.prediction import (
     predict_draws,
     predict_intervals,
     predict_log_density,
+    predict_mean,
     predict_quantiles,
 )
-from jeffreys_t.stats.r_squared import compute_r2
+from jeffreys_t.stats.r_squared import compute_icc, compute_r2
 from jeffreys_t.stats.summary import (
     get_marginal_distribution,
     summarize_group_effects,
@@ -152,9 +158,10 @@ class Fit(FittedModel):
             For the new rows: a column name, an array or a scalar. By default, the column of the
             same name as in the fit. A fit with an offset requires one, and a fit with weights
             requires them for `kind="observation"`. For an unweighted fit, weights default to 1.
-        group_effects : str
+        group_effects : str or mapping
             "fitted" (the default) uses each level's effects, and rejects an unseen level. "new"
             treats every label as a new level, whose effects are unknown. "none" sets them to 0.
+            A mapping such as {"school:room": "new"} sets each factor; the others are "fitted".
         back_transform : bool
             True undoes the logarithm in a formula such as `log(y) ~ x`, so that the results, and
             any `value`, are in the units of `y`. It is an error if the formula has no logarithm.
@@ -165,6 +172,28 @@ class Fit(FittedModel):
             `median`, `lower` and `upper`, with the index of `new`.
         """
         return predict_intervals(self, new, kind, ci_prob, **options)
+
+    @track_progress("Predicting")
+    def predict_mean(
+        self, new: Any = None, ci_prob: float = 0.95, **options: Unpack[PredictionOptions]
+    ) -> pd.DataFrame:
+        """Estimate the conditional mean of the recorded response at each row of `new`.
+
+        It raises a ValueError where there is no mean: after `log(y)` unless the errors are normal,
+        or if ν ≤ 1 has a posterior probability above 1%. Otherwise it conditions on ν > 1.
+
+        Parameters
+        ----------
+        new, ci_prob, **options
+            As in `predict`, but `back_transform` defaults to True for a transformed response. The
+            mean is taken over the effects of "new" levels too.
+
+        Returns
+        -------
+        DataFrame
+            The posterior `median`, `lower` and `upper` of the mean, with the index of `new`.
+        """
+        return predict_mean(self, new, ci_prob, **options)
 
     @track_progress("Predicting")
     def predict_quantiles(
@@ -290,6 +319,8 @@ class Fit(FittedModel):
         by: str | Iterable[str] | None = None,
         at: Mapping[str, Any] | None = None,
         ci_prob: float = 0.95,
+        *,
+        back_transform: bool = False,
     ) -> pd.DataFrame:
         """Estimate the linear predictor at each level of `variable`, averaged over the others.
 
@@ -308,36 +339,56 @@ class Fit(FittedModel):
             Values by column name. A scalar holds the column fixed; a list gives a row for each.
         ci_prob
             The probability of the equal-tailed credible intervals.
+        back_transform
+            True undoes the logarithm in `log(y) ~ x`, which gives medians of `y`.
 
         Returns
         -------
         DataFrame
             `median`, `lower` and `upper`, indexed by `by`, `variable` and the lists in `at`.
         """
-        return compute_marginal_means(self, variable, by, at, ci_prob)
+        return compute_marginal_means(self, variable, by, at, ci_prob, back_transform)
 
     @track_progress("Computing effects")
     def compare_levels(
         self,
-        variable: str,
+        variable: str | Iterable[str],
         by: str | Iterable[str] | None = None,
         at: Mapping[str, Any] | None = None,
         ci_prob: float = 0.95,
+        *,
+        back_transform: bool = False,
+        standardize: bool = False,
+        rope: float | tuple[float, float] | None = None,
+        simultaneous: bool = False,
     ) -> pd.DataFrame:
         """Estimate the difference between the marginal means of each pair of levels.
 
         Parameters
         ----------
         variable, by, at, ci_prob
-            As in `compute_marginal_means`, for one `variable`.
+            As in `compute_marginal_means`. Several variables are compared in all combinations.
+        back_transform
+            True gives ratios of medians after `log(y)`, and differences of medians after
+            `log(y + c)`.
+        standardize
+            True divides by σ; under `sigma=`, by its root mean square over the two levels.
+        rope
+            The region of practical equivalence, in the units of the result: two limits, or a
+            half-width about 0. It adds `p_rope`, the posterior probability of that region.
+        simultaneous
+            True widens the intervals until all those in the table hold jointly with `ci_prob`.
 
         Returns
         -------
         DataFrame
-            `median`, `lower`, `upper` and `p_positive` of the later level minus the earlier one,
-            in a row labelled like "b - a". The intervals are not adjusted for multiplicity.
+            `median`, `lower` and `upper` in a row labelled like "b - a" or "b / a", and
+            `p_positive`, the probability that the later level has the larger mean.
         """
-        return compare_levels(self, variable, by, at, ci_prob)
+        options = {"back_transform": back_transform, "standardize": standardize}
+        return compare_levels(
+            self, variable, by, at, ci_prob, rope=rope, simultaneous=simultaneous, **options
+        )
 
     @track_progress("Computing effects")
     def compute_slopes(
@@ -346,6 +397,8 @@ class Fit(FittedModel):
         by: str | Iterable[str] | None = None,
         at: Mapping[str, Any] | None = None,
         ci_prob: float = 0.95,
+        *,
+        back_transform: bool = False,
     ) -> pd.DataFrame:
         """Estimate the derivative of the linear predictor, averaged over the observations.
 
@@ -362,13 +415,39 @@ class Fit(FittedModel):
             Values by column name, which replace the observed ones. A list gives a row for each.
         ci_prob
             The probability of the equal-tailed credible intervals.
+        back_transform
+            True undoes the logarithm in `log(y) ~ x`, which gives slopes of the median of `y`.
 
         Returns
         -------
         DataFrame
             `median`, `lower`, `upper` and `p_positive`; one row without `by` or lists in `at`.
         """
-        return compute_slopes(self, variable, by, at, ci_prob)
+        return compute_slopes(self, variable, by, at, ci_prob, back_transform)
+
+    @track_progress("Computing effects")
+    def compare_slopes(
+        self,
+        variable: str,
+        by: str | Iterable[str],
+        at: Mapping[str, Any] | None = None,
+        ci_prob: float = 0.95,
+        *,
+        back_transform: bool = False,
+        rope: float | tuple[float, float] | None = None,
+        simultaneous: bool = False,
+    ) -> pd.DataFrame:
+        """Estimate the later less the earlier slope, for each pair of levels of `by`.
+
+        Parameters
+        ----------
+        variable, by, at, ci_prob, back_transform
+            As in `compute_slopes`.
+        rope, simultaneous
+            As in `compare_levels`, which also describes the table.
+        """
+        options = {"back_transform": back_transform, "simultaneous": simultaneous}
+        return compare_slopes(self, variable, by, at, ci_prob, rope=rope, **options)
 
     @track_progress("Testing terms")
     def test_terms(
@@ -425,6 +504,25 @@ class Fit(FittedModel):
             `median`, `lower` and `upper`.
         """
         return compute_r2(self, ci_prob, group_effects)
+
+    @track_progress("Summarizing")
+    def compute_icc(self, ci_prob: float = 0.95) -> pd.DataFrame:
+        """Estimate the intraclass correlation of each grouping factor: τ² / (Στ² + s²).
+
+        τ² is the variance of the factor's effects, averaged over the observations if it has
+        slopes. s is as in `compute_r2`: σ for normal errors, and finite for every ν.
+
+        Parameters
+        ----------
+        ci_prob
+            The probability of the equal-tailed credible intervals.
+
+        Returns
+        -------
+        DataFrame
+            `median`, `lower` and `upper`, indexed by `factor`.
+        """
+        return compute_icc(self, ci_prob)
 
     @track_progress("Summarizing")
     def summarize_expression(self, text: str, ci_prob: float = 0.95) -> pd.Series:

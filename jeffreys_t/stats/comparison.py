@@ -16,8 +16,9 @@ from jeffreys_t.prior_normalization import is_normalizable
 from jeffreys_t.priors import ContinuousPrior
 from jeffreys_t.regression_spec import TruncatedNuPrior
 from jeffreys_t.stats.loo import build_elpd_data, compute_pointwise_loo, find_defined_rows
+from jeffreys_t.stats.response_transform import invert_response
 from jeffreys_t.stats.seeds import create_refit_rng
-from jeffreys_t.utils.messages import format_list
+from jeffreys_t.utils.messages import format_list, format_rows
 from jeffreys_t.utils.progress import track_progress
 from jeffreys_t.utils.typing import FloatArray
 
@@ -25,6 +26,7 @@ _LOO_REMEDY = "Use jt.compare, which ranks fits by leave-one-out."
 # The default `higher_nu_min` is at least this multiple of the present lower bound.
 _MIN_NU_MIN_RATIO = 1.5
 _LINE_WIDTH = 100
+_INVERSION_TOLERANCE = 1e-12
 
 
 @track_progress("Comparing")
@@ -35,6 +37,9 @@ def compare(
 
     The fits may differ in family, prior, terms, scale model, group effects, weights and offset. A
     row that has no leave-one-out density under one fit is excluded for all, with a warning.
+
+    If the formulas apply different monotone transforms to the response, as `y` and `log(y)` do,
+    each elpd includes the Jacobian, and so is that of the recorded values.
 
     Parameters
     ----------
@@ -55,8 +60,12 @@ def compare(
         raise TypeError('compare takes fits by name, as in compare({"t": fit_a, "normal": fit_b}).')
     if len(fits) < 2:
         raise ValueError("compare needs at least two fits. For one, call its loo method.")
-    check_same_responses({repr(name): fit for name, fit in fits.items()})
+    log_jacobians = match_responses({repr(name): fit for name, fit in fits.items()})
     pointwise = [compute_pointwise_loo(fit, refit) for fit in fits.values()]
+    pointwise = [
+        replace(values, elpd_loo=values.elpd_loo + log_jacobian, lpd=values.lpd + log_jacobian)
+        for values, log_jacobian in zip(pointwise, log_jacobians, strict=True)
+    ]
     row_mask = find_defined_rows(next(iter(fits.values())).observations, pointwise)
     results = [
         build_elpd_data(fit, values, row_mask)
@@ -65,9 +74,10 @@ def compare(
 
     # Stacking exponentiates elpd_i, which would underflow for an outlier. Only differences matter.
     max_elpd = np.max([result.elpd_i for result in results], axis=0)
+    observed = results[0].observed  # ArviZ would warn of a transformed response.
     # The rows match by position, and a fit to plain arrays has other labels than one to a frame.
     shifted = {
-        i: replace(result, elpd_i=result.elpd_i.drop_vars("obs") - max_elpd)
+        i: replace(result, elpd_i=result.elpd_i.drop_vars("obs") - max_elpd, observed=observed)
         for i, result in enumerate(results)
     }
     with np.errstate(all="ignore"):  # The stacking optimizer may try a weight of 0.
@@ -76,18 +86,45 @@ def compare(
     return table.set_axis([names[i] for i in table.index])
 
 
-def check_same_responses(fits: Mapping[str, Any]) -> None:
-    """Raise unless the likelihoods of all `fits` are those of the same events."""
+def match_responses(fits: Mapping[str, Any], allow_transforms: bool = True) -> list[FloatArray]:
+    """Raise unless all `fits` model the same events; return each one's log Jacobian at each row."""
     for name, fit in fits.items():
         if not isinstance(fit, FittedModel):
             raise TypeError(f"{name} is a {type(fit).__name__}, not a result of jt.fit.")
     (first_name, first), *others = fits.items()
+    use_recorded_scale = allow_transforms and any(
+        not np.array_equal(fit.observations.y, first.observations.y) for _, fit in others
+    )
     for name, fit in others:
-        if difference := _describe_difference(first, fit):
+        if difference := _describe_difference(first, fit, use_recorded_scale):
             raise ValueError(f"{first_name} and {name} cannot be compared: {difference}")
+    if not use_recorded_scale:
+        return [np.zeros(first.observations.n)] * len(fits)
+    return [_compute_log_jacobian(fit) for fit in fits.values()]
 
 
-def _describe_difference(first: FittedModel, second: FittedModel) -> str:
+def _compute_log_jacobian(fit: FittedModel) -> FloatArray:
+    """Return it at each observation. It is 0 for an interval, whose likelihood is a probability."""
+    observations, design = fit.observations, fit.regression.design
+    derivative = np.where(observations.is_point, invert_response(design, observations.y)[1], 1)
+    if (is_singular := derivative == 0).any():
+        raise ValueError(
+            f"The response {design.response} has an infinite derivative in "
+            f"{format_rows(observations.index, is_singular)}, and so an infinite density on the "
+            "recorded scale. Add a constant inside the transform, as in sqrt(y + 0.5)."
+        )
+    return -np.log(np.abs(derivative))
+
+
+def _compute_recorded_bounds(fit: FittedModel) -> FloatArray:
+    """Return the lower and the upper limit of each observation, on the recorded scale."""
+    y, bounds = fit.observations.y, np.array(fit.observations.bounds)
+    is_finite = np.isfinite(bounds)
+    limits, derivative = invert_response(fit.regression.design, y + np.where(is_finite, bounds, 0))
+    return np.sort(np.where(is_finite, limits, bounds * np.copysign(1, derivative)), axis=0)
+
+
+def _describe_difference(first: FittedModel, second: FittedModel, use_recorded_scale: bool) -> str:
     """Return how the responses of two fits differ, or "" if they are the same."""
     a, b = first.observations, second.observations
     designs = first.regression.design, second.regression.design
@@ -100,12 +137,21 @@ def _describe_difference(first: FittedModel, second: FittedModel) -> str:
     is_labelled = all(design.formula or design.n_dropped for design in designs)
     if is_labelled and not a.index.equals(b.index):
         return f"their rows have different index labels. {remedy}"
-    if (mask := a.y != b.y).any():
+    mask, bounds_mask = a.y != b.y, np.not_equal(a.bounds, b.bounds).any(axis=0)
+    if use_recorded_scale:
+        limits = np.array([_compute_recorded_bounds(fit) for fit in (first, second)])
+        # An inverse has rounding error, which a shift makes absolute for values near 0.
+        tolerance = _INVERSION_TOLERANCE * np.abs(limits[np.isfinite(limits)]).mean()
+        bounds_mask = ~np.isclose(limits[0], limits[1], _INVERSION_TOLERANCE, tolerance).all(axis=0)
+        mask = bounds_mask & a.is_point & b.is_point
+    if mask.any():
         return (
             f"their responses, {designs[0].response} and {designs[1].response}, differ in rows "
-            f"{format_list(a.index[mask])}. Densities of different quantities are not comparable."
+            f"{format_list(a.index[mask])}. Densities of different quantities are not comparable. "
+            "jt.compare accepts a logarithm, root, power or arcsinh of one column that is written "
+            "in the formula, as in log(y) ~ x."
         )
-    if (mask := np.not_equal(a.bounds, b.bounds).any(axis=0)).any():
+    if (mask := bounds_mask).any():
         return (
             f"rows {format_list(a.index[mask])} are rounded or censored differently. Pass the same "
             "`resolution` and `censored` to both."
@@ -166,7 +212,7 @@ def log_bayes_factor(
         `higher_nu_min`.
     """
     fits = {"fit_a": fit_a, "fit_b": fit_b}
-    check_same_responses(fits)
+    match_responses(fits, allow_transforms=False)
     _check_same_design(fit_a, fit_b)
     for name, fit in fits.items():
         _check_prior(name, fit)

@@ -1,5 +1,7 @@
 """The posterior of the linear predictor, and the posterior predictive distribution."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
@@ -11,9 +13,11 @@ from jeffreys_t.design.coordinates import build_obs_coordinate
 from jeffreys_t.design.limits import MAX_CELLS
 from jeffreys_t.design.row_arguments import read_row_argument
 from jeffreys_t.design.table import Table, is_frame, read_frame
+from jeffreys_t.families import Normal, StudentT
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.numerics.row_statistics import map_row_chunks
+from jeffreys_t.posterior_distribution import PosteriorDistribution
 from jeffreys_t.posterior_distribution.location_scale import LocationScale, Rows, get_offset
 from jeffreys_t.posterior_distribution.pointwise import compute_residuals
 from jeffreys_t.priors import ContinuousPrior
@@ -21,6 +25,7 @@ from jeffreys_t.stats.response_transform import (
     LogTransform,
     ResponseTransform,
     parse_response_transform,
+    select_transform,
 )
 from jeffreys_t.stats.seeds import create_prediction_rng
 from jeffreys_t.utils.messages import format_list, format_rows
@@ -35,6 +40,7 @@ _KINDS = ("observation", "line")
 # These are not aliases: "response" is a new observation in Bambi and the fitted value in R.
 _FOREIGN_KINDS = ("response", "response_params", "mean", "pps", "prediction", "confidence")
 _GROUP_EFFECTS = ("fitted", "new", "none")
+_MAX_NO_MEAN_PROBABILITY = 0.01  # The posterior probability of ν ≤ 1 that `predict_mean` ignores.
 
 
 class PredictionOptions(TypedDict, total=False):
@@ -42,7 +48,7 @@ class PredictionOptions(TypedDict, total=False):
 
     weights: Any
     offset: Any
-    group_effects: str
+    group_effects: str | Mapping[str, str]
     back_transform: bool
 
 
@@ -56,6 +62,47 @@ def predict_intervals(
     """Implement `Fit.predict`."""
     table = _tabulate_quantiles(fit, new, kind, get_interval_probabilities(ci_prob), options)
     return table.set_axis(["median", "lower", "upper"], axis="columns")
+
+
+def predict_mean(
+    fit: FittedModel, new: Any = None, ci_prob: float = 0.95, **options: Unpack[PredictionOptions]
+) -> pd.DataFrame:
+    """Implement `Fit.predict_mean`."""
+    design, family = fit.regression.design, fit.spec.family
+    is_identity = type(parse_response_transform(design)) is ResponseTransform
+    transform = select_transform(design, options.setdefault("back_transform", not is_identity))
+    log_base = math.log(transform.base) if isinstance(transform, LogTransform) else 0.0
+    if log_base and not isinstance(family, Normal):
+        raise ValueError(
+            f"{transform.column} has no mean under this fit: {design.response} has {family.title} "
+            "errors, and the exponential of a t has no mean for any ν. For the median, use "
+            'predict(kind="line", back_transform=True). For a mean, fit family="normal", or fit '
+            f"{transform.column} itself."
+        )
+    kind = "observation" if log_base or not family.is_symmetric else "line"
+    rows, probabilities = (
+        _resolve_options(fit, new, kind, options)[0],
+        get_interval_probabilities(ci_prob),
+    )
+    quantiles = _condition_on_finite_mean(fit).compute_mean_quantiles(rows, probabilities, log_base)
+    quantiles = transform.invert_values(quantiles + get_offset(rows))
+    return pd.DataFrame(quantiles.T, rows.index.copy(), ["median", "lower", "upper"])
+
+
+def _condition_on_finite_mean(fit: FittedModel) -> PosteriorDistribution:
+    """Return the posterior given ν > 1, or raise if that condition is not nearly certain."""
+    family = fit.spec.family
+    has_mean = np.asarray(not isinstance(family, StudentT) or family.get_nu(fit.draws.pooled) > 1)
+    if (probability := 1 - has_mean.mean()) > _MAX_NO_MEAN_PROBABILITY:
+        raise ValueError(
+            f"The errors have no mean if ν ≤ 1, which has the posterior probability "
+            f'{probability:.2g}. For the median, use predict(kind="line"). To assume that the mean '
+            f"exists, refit with {'nu_min=2' if fit.nu_is_unknown else 'nu above 1'}."
+        )
+    if has_mean.all():
+        return fit.distribution
+    model = fit.distribution.location_scale.select_draws(np.flatnonzero(has_mean))
+    return PosteriorDistribution(fit.regression, model.draws)
 
 
 def predict_quantiles(
@@ -208,15 +255,35 @@ def _resolve_options(
             "are symmetric and have one."
         )
     check_choice("kind", kind, _KINDS)
-    group_effects = options.get("group_effects", "fitted")
-    check_choice("group_effects", group_effects, _GROUP_EFFECTS)
+    choices = _read_group_effects(fit, options.get("group_effects", "fitted"))
     needs_scale = kind == "observation" or fit.spec.family.has_mode_coefficients
-    rows = _encode_rows(fit, new, options, needs_scale)
-    rows = _apply_group_effects(fit, rows, group_effects)
-    return rows, _select_transform(fit, options.get("back_transform", False))
+    rows = _apply_group_effects(fit, _encode_rows(fit, new, options, needs_scale, choices), choices)
+    return rows, select_transform(fit.regression.design, options.get("back_transform", False))
 
 
-def _encode_rows(fit: FittedModel, new: Any, options: PredictionOptions, needs_scale: bool) -> Rows:
+def _read_group_effects(fit: FittedModel, group_effects: Any) -> dict[str, str]:
+    """Return the choice of "fitted", "new" or "none" for each grouping factor."""
+    factors = list(dict.fromkeys(term.factor for term in fit.observations.groups))
+    if not isinstance(group_effects, Mapping):
+        check_choice("group_effects", group_effects, _GROUP_EFFECTS)
+        return dict.fromkeys(factors, group_effects)
+    for factor, choice in group_effects.items():
+        if factor not in factors:
+            raise ValueError(
+                f"group_effects names {factor!r}, which is not a grouping factor of the fit. "
+                f"Those are: {format_list(map(repr, factors)) or 'none'}."
+            )
+        check_choice(f"group_effects[{factor!r}]", choice, _GROUP_EFFECTS)
+    return dict.fromkeys(factors, "fitted") | dict(group_effects)
+
+
+def _encode_rows(
+    fit: FittedModel,
+    new: Any,
+    options: PredictionOptions,
+    needs_scale: bool,
+    choices: dict[str, str],
+) -> Rows:
     """Encode `new`, or return the observations if it is None."""
     weights, offset = options.get("weights"), options.get("offset")
     if new is None:
@@ -226,10 +293,9 @@ def _encode_rows(fit: FittedModel, new: Any, options: PredictionOptions, needs_s
             )
         return fit.observations
     design, fitted_weights = fit.regression.design, fit.observations.weights
-    with_groups = options.get("group_effects") != "none"
-    rows = design.encode(
-        new, weights=weights, offset=offset, with_scale=needs_scale, with_groups=with_groups
-    )
+    group_encodings = tuple(x for x in design.group_encodings if choices[x.factor] != "none")
+    design = replace(design, group_encodings=group_encodings)
+    rows = design.encode(new, weights=weights, offset=offset, with_scale=needs_scale)
     if needs_scale and fitted_weights is not None and rows.weights is None:
         source = design.argument_columns.get("weights")
         column = "" if source is None else f", or a column {source!r}"
@@ -242,46 +308,31 @@ def _encode_rows(fit: FittedModel, new: Any, options: PredictionOptions, needs_s
     return rows
 
 
-def _apply_group_effects(fit: FittedModel, rows: Rows, group_effects: str) -> Rows:
-    """Remove the group terms of `rows`, move them to new levels, or check that they are fitted."""
-    if group_effects == "none" or not rows.groups:
+def _apply_group_effects(fit: FittedModel, rows: Rows, choices: dict[str, str]) -> Rows:
+    """Zero each group term of `rows`, move it to new levels, or check that it has none."""
+    if set(choices.values()) <= {"none"}:
         return replace(rows, groups=())
-    pairs = list(zip(rows.groups, fit.observations.groups, strict=True))
-    if group_effects == "new":
-        terms = (
-            replace(
-                term,
-                levels=fitted.levels.append(term.levels),
-                level_indices=term.level_indices + len(fitted.levels),
-            )
-            for term, fitted in pairs
-        )
-        return replace(rows, groups=tuple(terms))
-    for term, fitted in pairs:
-        if (is_unseen := term.level_indices >= len(fitted.levels)).any():
+    encoded_terms = {(term.factor, term.column_names): term for term in rows.groups}
+    terms = []
+    for fitted in fit.observations.groups:
+        if choices[fitted.factor] == "none":
+            term = fitted.select_rows(np.zeros(len(rows.X), dtype=np.intp))
+            terms.append(replace(term, covariates=np.zeros_like(term.covariates)))
+            continue
+        term = encoded_terms[fitted.factor, fitted.column_names]
+        if choices[term.factor] == "new":
+            levels, level_count = fitted.levels.append(term.levels), len(fitted.levels)
+            term = replace(term, levels=levels, level_indices=term.level_indices + level_count)
+        elif (is_unseen := term.level_indices >= len(fitted.levels)).any():
             labels = term.levels[np.unique(term.level_indices[is_unseen])].tolist()
             raise ValueError(
                 f"The fit has no effect for the level {format_list(map(repr, labels))} of "
                 f"{term.factor}, in {format_rows(rows.index, is_unseen)}. Pass "
                 'group_effects="new" to predict for new levels, or group_effects="none" to set '
-                "every group effect to 0."
+                f'every group effect to 0. {{"{term.factor}": "new"}} sets this factor alone.'
             )
-    return rows
-
-
-def _select_transform(fit: FittedModel, back_transform: Any) -> ResponseTransform:
-    design = fit.regression.design
-    if not isinstance(back_transform, bool | np.bool_):
-        raise ValueError(f"back_transform must be True or False, not {back_transform!r}.")
-    if not back_transform:
-        return ResponseTransform(design.response)
-    if not isinstance(transform := parse_response_transform(design), LogTransform):
-        raise ValueError(
-            f"back_transform=True cannot invert the response {design.response}: it needs log, "
-            "log2, log10 or log1p of a column plus a constant in the formula, as in log(y) ~ x. "
-            "Omit it, and apply any inverse transform to the quantiles or draws."
-        )
-    return transform
+        terms.append(term)
+    return replace(rows, groups=tuple(terms))
 
 
 def _read_response(fit: FittedModel, new: Any, rows: Rows) -> FloatArray:

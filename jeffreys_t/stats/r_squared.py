@@ -1,4 +1,4 @@
-"""Bayesian R²: the variance of the linear predictor over that plus the spread of the errors."""
+"""Fractions of the variance: Bayesian R², and the intraclass correlations of group effects."""
 
 import math
 from dataclasses import replace
@@ -46,6 +46,21 @@ def compute_r2(fit: FittedModel, ci_prob: float = 0.95, group_effects: str = "fi
             unexplained += _sum_squared_deviations(fit, with_coefficients=False)
         quantiles = np.quantile(explained / (explained + unexplained), probabilities)
     return pd.Series(quantiles, ["median", "lower", "upper"], name="r2")
+
+
+def compute_icc(fit: FittedModel, ci_prob: float = 0.95) -> pd.DataFrame:
+    """Implement `Fit.compute_icc`."""
+    probabilities = get_interval_probabilities(ci_prob)
+    if not (terms := fit.observations.groups):
+        raise ValueError("The fit has no group effects. Add a term such as (1 | subject).")
+    variances = {term.factor: np.zeros(fit.draws.size) for term in terms}
+    for term, draws in zip(terms, fit.distribution.location_scale.term_draws, strict=True):
+        # With Z = QR and Σ = AAᵀ, the sum of zᵀΣz over the observations is ‖RA‖².
+        root = np.linalg.qr(term.covariates, mode="r") @ draws.covariance_root
+        variances[term.factor] += np.square(root).sum(axis=(1, 2)) / fit.observations.n
+    total = sum(variances.values()) + _compute_squared_spread(fit)
+    quantiles = [np.quantile(variance / total, probabilities) for variance in variances.values()]
+    return pd.DataFrame(quantiles, pd.Index(variances, name="factor"), ["median", "lower", "upper"])
 
 
 def _spans_constant(observations: Observations) -> bool:

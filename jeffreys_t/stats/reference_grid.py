@@ -23,7 +23,7 @@ from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 _MAX_GRID_ROWS = 10_000_000
-_BLOCK_SIZE = 2**22  # Rows × columns of the design matrix that is built at one time.
+BLOCK_SIZE = 2**22  # Rows × columns of the design matrix that is built at one time.
 _SIZE_REMEDY = "Use fewer columns in by=, or fewer values with at=."
 
 type MatrixBuilder = Callable[[LinearPredictor, pd.DataFrame], FloatArray]
@@ -124,7 +124,7 @@ class Grid(ABC):
         """Return the mean of the design matrix of `part` in each cell."""
         frame, weights = self.build_rows(list(part.data))
         means = np.zeros((self.cell_count, len(part.coefficient_names)))
-        for block in iter_row_slices(len(frame), max(1, means.shape[1]), _BLOCK_SIZE):
+        for block in iter_row_slices(len(frame), max(1, means.shape[1]), BLOCK_SIZE):
             means += weights[:, block] @ build_matrix(part, frame.iloc[block])
         return means
 

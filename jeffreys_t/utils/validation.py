@@ -26,6 +26,11 @@ def check_options(names: Iterable[str], valid_names: Collection[str]) -> None:
             raise TypeError(f"There is no option {name!r}.{suggest_name(name, valid_names)}")
 
 
+def check_boolean(option: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{option} must be True or False, not {value!r}.")
+
+
 def check_count(option: str, value: Any, minimum: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f"{option} must be a whole number from {minimum} up, not {value!r}.")

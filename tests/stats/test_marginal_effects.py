@@ -221,7 +221,7 @@ def test_additive_model_needs_no_full_factorial():
         ("compute_marginal_means", ("a", None, {"x": "high"}), ValueError, "finite numbers"),
         ("compute_marginal_means", ("a", None, {"x": []}), ValueError, "non-missing"),
         ("compare_levels", ("a", None, {"a": "p"}), ValueError, "0 differences"),
-        ("compare_levels", (["a", "dose"],), TypeError, "column names"),
+        ("compute_slopes", (["a", "dose"],), TypeError, "column names"),
         ("compute_slopes", ("dose",), ValueError, r"compare_levels\('dose'\)"),
     ],
 )
