@@ -41,6 +41,7 @@ class Observations:
     scale_design: FloatArray | None = None
     scale_terms: tuple[str, ...] = ()
     groups: tuple[GroupTerm, ...] = ()  # Their effects Zu add to Xβ.
+    has_bounds: BoolArray | None = None  # The rows whose interval came from `upper_bound=`.
 
     def __post_init__(self) -> None:
         for array in self._get_arrays().values():
@@ -75,6 +76,13 @@ class Observations:
             np.where(self.censored == LEFT, -np.inf, -half_width),
             np.where(self.censored == RIGHT, np.inf, half_width),
         )
+
+    @property
+    def is_interval_censored(self) -> BoolArray:
+        """The mask of the rows of `has_bounds` with two finite limits, whose midpoint is y."""
+        if self.has_bounds is None:
+            return np.zeros(self.n, dtype=bool)
+        return self.has_bounds & np.isfinite(self.bounds).all(axis=0)
 
     @cached_property
     def is_point(self) -> BoolArray:

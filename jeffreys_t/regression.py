@@ -40,6 +40,7 @@ class DataOptions(TypedDict, total=False):
     resolution: Any
     censored: Any
     event: Any
+    upper_bound: Any
 
 
 class ModelOptions(DataOptions, total=False):

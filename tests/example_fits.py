@@ -48,6 +48,17 @@ def get_example_fit(kind):
     return jt.fit("y ~ x1 + x2 + g", build_frame(), **FAST_OPTIONS, **FIT_OPTIONS[kind])
 
 
+def build_interval_frame(n=80, seed=0):
+    """Log-normal event times, known only between visits that end at about time 20."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=n)
+    times = np.exp(2 + 0.5 * x + 0.7 * rng.normal(size=n))
+    visits = rng.uniform(2, 6, (5, n)).cumsum(axis=0)
+    lower = np.where(visits < times, visits, 0).max(axis=0)
+    upper = np.fmin.reduce(np.where(visits >= times, visits, np.nan))
+    return pd.DataFrame({"x": x, "lower": lower, "upper": upper})
+
+
 def build_grouped_frame(n=120, seed=0):
     data = build_frame(n, seed).assign(h=np.arange(n) * 8 // n + 10)
     data["y"] += 2 * np.sin(data.h) + np.cos(data.h) * data.x1 + 1.5 * (data.g == "b")

@@ -34,6 +34,7 @@ from jeffreys_t.design.formula import (
     parse_right_side,
 )
 from jeffreys_t.design.group_predictor import fit_group_predictors
+from jeffreys_t.design.interval_bounds import encode_bounds, read_bounds
 from jeffreys_t.design.limits import check_size
 from jeffreys_t.design.linear_predictor import LinearPredictor, fit_linear_predictor
 from jeffreys_t.design.model_frame import Design
@@ -60,7 +61,8 @@ def build_design(
     """Validate and encode a formula with its data, or X with y.
 
     `context` is the caller's namespace; only the objects that the formula names are kept.
-    `row_arguments` are any of `weights`, `offset`, `resolution`, `censored` and `event`.
+    `row_arguments` are any of `weights`, `offset`, `resolution`, `censored`, `event` and
+    `upper_bound`.
     """
     check_choice("missing", missing, ("raise", "drop"))
     if not isinstance(intercept, bool | np.bool_):
@@ -69,6 +71,11 @@ def build_design(
         raise ValueError(
             'Pass event= or censored=, not both. censored= covers both sides, with "none", '
             '"left" or "right" for each row.'
+        )
+    if row_arguments.get("event") is not None and row_arguments.get("upper_bound") is not None:
+        raise ValueError(
+            "Pass event= or upper_bound=, not both. A right-censored row has a NaN upper_bound, "
+            "and an observed event has one that equals the response."
         )
 
     # Parse the formulas, and bind their names.
@@ -99,6 +106,10 @@ def build_design(
     names = list_column_names([response, *expressions.values()]) + factor_names
     columns = {name: table.get_column(name) for name in names}
     float32_names = {name for name, column in columns.items() if column.dtype == np.float32}
+    bounds = None
+    if (upper_bound := row_arguments.pop("upper_bound", None)) is not None:
+        bounds, substitute = read_bounds(response, upper_bound, table)
+        columns |= substitute
     remedy = _MISSING_REMEDY if missing == "raise" else None
     columns, arrays, index, kept_mask = read_complete_rows(table, columns, row_arguments, remedy)
     for name in [name for name in columns if name not in table.finite_names]:
@@ -109,12 +120,17 @@ def build_design(
     if has_transformed_response and np.any(arrays.get("resolution", 0)):
         raise ValueError(
             f"resolution= is ambiguous for the transformed response {response_name}: a rounding "
-            "step in the recorded units is not a step in the transformed units. Apply the "
-            "transform to each value minus and plus half the step, to get lower and upper. Then "
-            "use a column of (lower + upper) / 2 as the response, with "
-            "resolution=abs(upper - lower)."
+            "step in the recorded units is not a step in the transformed units. Subtract "
+            "half the step from the response's column, and pass the value plus half the step as "
+            "upper_bound=. For a response of several columns, transform both limits, and fit "
+            "(lower + upper) / 2 with resolution=abs(upper - lower)."
         )
-    y = evaluate_response(response, columns, index)
+    if bounds is None:
+        y = evaluate_response(response, columns, index)
+    else:
+        kept_bounds = bounds if kept_mask is None else bounds[:, kept_mask]
+        y, interval_arrays = encode_bounds(response, kept_bounds, arrays, index)
+        arrays |= interval_arrays
     if formula is None:
         predictors = {atom.label: columns[atom.label] for (atom,) in terms}
         _require_numbers(predictors, index)

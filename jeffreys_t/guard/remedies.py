@@ -24,7 +24,8 @@ from jeffreys_t.guard.tie_patterns import (
     infer_resolution,
     is_derived_response,
 )
-from jeffreys_t.observations import LEFT
+from jeffreys_t.observations import LEFT, Observations
+from jeffreys_t.utils.typing import BoolArray
 
 # Below this bound the sampler can fail, and the Jeffreys-rule prior has poor coverage.
 _MIN_NU_MIN = 1.0
@@ -120,10 +121,12 @@ def _suggest_censoring(rule: ProprietyRule, limits: dict[int, float], step: floa
     """Suggest censoring at `limits`, if the remaining observations identify the model."""
     observations = rule.observations
     sides, source = np.zeros(observations.n, np.int8), '"none"'
+    has_value = _find_recorded_values(observations)
     if observations.censored is not None:
-        sides, source = observations.censored.copy(), "censored"
+        sides = observations.censored.copy()
+        source = "censored" if sides[has_value].any() else source
     for side, limit in limits.items():
-        sides[(observations.y == limit) & (sides == 0)] = side
+        sides[(observations.y == limit) & (sides == 0) & has_value] = side
         source = f'np.where(y == {repr(limit).removesuffix(".0")}, "{_SIDE_NAMES[side]}", {source})'
     responses = observations.y[sides == 0]
     if len(np.unique(responses)) < _MIN_UNCENSORED_VALUE_COUNT:
@@ -153,12 +156,19 @@ def _suggest_censoring(rule: ProprietyRule, limits: dict[int, float], step: floa
 def _apply_rounding(rule: ProprietyRule, step: float) -> tuple[ProprietyRule, dict[str, Any]]:
     """Set each zero resolution to `step`; return the changed rule and the keyword."""
     observations = rule.observations
-    resolution = np.full(observations.n, step)
+    has_value = _find_recorded_values(observations)
+    resolution = np.where(has_value, step, 0.0)
     if observations.resolution is not None:
-        resolution = np.where(observations.resolution > 0, observations.resolution, step)
+        resolution = np.where(observations.resolution > 0, observations.resolution, resolution)
     mixed = ArrayOption(resolution, f"np.where(resolution > 0, resolution, {step:.6g})")
-    options = {"resolution": step if (resolution == step).all() else mixed}
+    options = {"resolution": step if (resolution[has_value] == step).all() else mixed}
     return rule.replace_spec(observations=replace(observations, resolution=resolution)), options
+
+
+def _find_recorded_values(observations: Observations) -> BoolArray:
+    """Mark the rows to which `resolution=` and `censored=` apply: those without unequal bounds."""
+    has_bounds = observations.has_bounds
+    return np.ones(observations.n, dtype=bool) if has_bounds is None else ~has_bounds
 
 
 def _suggest_default_prior(rule: ProprietyRule) -> list[Remedy]:

@@ -30,6 +30,7 @@ OBSERVATION_ARRAYS = {
     "offset": "offset",
     "resolution": "resolution",
     "censored": "censored",
+    "has_bounds": "has_bounds",
 }
 DESIGN_FIELDS = {"response": "response", "formula": "formula", "n_dropped": "n_dropped"}
 ATOM_FIELDS = ("label", "is_column")  # A variable of a term is stored as a list, in this order.

@@ -46,7 +46,7 @@ def student_t_regression(
         `"t"` or `"skew_t"`.
     **options
         `sigma`, `prior`, `nu`, `nu_min`, `intercept`, `missing`, `weights`, `resolution`,
-        `censored` and `event`, as in `fit`, and those below.
+        `censored`, `event` and `upper_bound`, as in `fit`, and those below.
 
     Other Parameters
     ----------------

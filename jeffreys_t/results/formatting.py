@@ -93,6 +93,7 @@ def count_censored_rows(fit: FittedModel) -> dict[str, int]:
     """Return the number of observations with each kind of censoring that occurs."""
     sides = fit.observations.censored
     masks = {"left-censored": sides == LEFT, "right-censored": sides == RIGHT}
+    masks["interval-censored"] = fit.observations.is_interval_censored
     return {kind: int(np.sum(mask)) for kind, mask in masks.items() if np.any(mask)}
 
 
@@ -218,8 +219,11 @@ def _describe_data(fit: FittedModel) -> str:
     if dropped_count := fit.regression.design.n_dropped:
         parts.append(f"{dropped_count:,} more dropped for missing values")
     parts += [f"{count:,} {kind}" for kind, count in count_censored_rows(fit).items()]
+    resolution = observations.resolution
+    if resolution is not None and observations.has_bounds is not None:
+        resolution = resolution if resolution[~observations.has_bounds].any() else None
     row_arguments = {
-        "rounded": observations.resolution,
+        "rounded": resolution,
         "weighted": observations.weights,
         "with an offset": observations.offset,
     }

@@ -91,6 +91,7 @@ def _summarize_residuals(residuals: StandardizedResiduals) -> FloatArray:
         median = compute_row_medians(residuals.z)
     if observations.censored is not None:
         median = np.where(observations.censored, shortest, median)
+    median = np.where(observations.is_interval_censored, shortest, median)
     return np.array([median, weight, shortest])
 
 

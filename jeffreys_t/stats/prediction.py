@@ -337,6 +337,11 @@ def _apply_group_effects(fit: FittedModel, rows: Rows, choices: dict[str, str]) 
 
 def _read_response(fit: FittedModel, new: Any, rows: Rows) -> FloatArray:
     """Return the left side of the formula at `new`."""
+    if fit.observations.has_bounds is not None:
+        raise ValueError(
+            "The response of a fit with upper_bound= is a lower bound, which has no density. Pass "
+            "value=, or get the probability of an interval from predict_cdf at its two limits."
+        )
     if new is None:
         return fit.observations.y
     design = fit.regression.design
