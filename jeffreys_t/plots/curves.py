@@ -41,13 +41,11 @@ class Curves:
 
     @classmethod
     def from_arguments(
-        cls, fit: FittedModel, columns: GridColumns, x: str | None, by: Any, at: Any
+        cls, fit: FittedModel, columns: GridColumns, x: str | None, by: list[Any], at: Any
     ) -> Self:
-        by = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
         names = columns.resolve_names("by", by)
         listed, fixed = columns.read_at([*names, x] if x else names, at)
-        if x in listed:
-            raise ValueError(f"at= cannot set {x!r}, which is on the x axis.")
+        x_values = listed.pop(x, None) if x else None
         values = {name: axis.values.iloc[0] for name, axis in fixed.items()}
         values |= {name: _select_curve_values(columns, name) for name in names}
         values |= {name: axis.values for name, axis in listed.items()}
@@ -63,7 +61,13 @@ class Curves:
             axis = PredictorAxis("observation index", np.arange(fit.observations.n, dtype=float))
         else:
             axis, size = PredictorAxis.from_column(columns, x), _MAX_GRID_SIZE // curve_count
-            values[x] = _select_axis_values(columns, x, axis, max(size, _MIN_GRID_SIZE))
+            if x_values is None:
+                values[x] = _select_axis_values(columns, x, axis, max(size, _MIN_GRID_SIZE))
+            elif axis.levels is None:
+                raise ValueError(f"at= cannot set {x!r}, which is on the x axis and has no levels.")
+            else:
+                values[x] = x_values.values
+                axis = axis.select_levels(columns.encode_values(x, x_values.values))
         grid = ReferenceGrid.from_names(columns, [*names, x] if x else names, values)
         curves = cls(fit, grid, x, axis)
         # An average over an empty cell is not estimable, so its factors get their own curves.
@@ -104,7 +108,8 @@ class Curves:
                 codes = np.abs(observed[:, None] - values).argmin(axis=1)
             positions.append(np.append(cell_positions, codes))
         keys = combine_codes(positions, cell_count + self.fit.observations.n)
-        return pd.Index(np.unique(keys[:cell_count])).get_indexer(keys[cell_count:])
+        indices = pd.Index(np.unique(keys[:cell_count])).get_indexer(keys[cell_count:])
+        return np.where(np.isnan(self.axis.observed), -1, indices)
 
     @cached_property
     def held_values(self) -> dict[str, Any]:

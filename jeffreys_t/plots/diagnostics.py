@@ -82,7 +82,7 @@ def plot_predictive(fit: FittedModel, ax: Axes | None = None, *, random_seed: Se
     ax.set_yticks([], minor=True)
     ax.set_xlabel(utils.format_label(fit.regression.design.response) + suffix, **LITERAL_TEXT)
     ax.set_ylabel("empirical CDF (logit scale)")
-    utils.add_legend(ax, "upper left")
+    utils.add_legend(ax)
     return ax
 
 
@@ -151,7 +151,7 @@ def plot_residuals(
     if axis is not None:
         axis.format_axis(ax)
     ax.set_ylabel(f"standardized residual{suffix}")
-    utils.add_legend(ax, "upper left" if axis is None else "best")
+    utils.add_legend(ax)
     utils.label_outliers(ax, x, z, influence)
     return ax
 

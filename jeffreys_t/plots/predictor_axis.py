@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -45,6 +45,14 @@ class PredictorAxis:
         ):
             return cls.from_values(name, column, _is_log_transformed(columns.design, name))
         return cls(name, columns.encode_values(name).astype(float), factor.labels)
+
+    def select_levels(self, codes: IndexArray) -> Self:
+        """Return the axis of the levels `codes`, in order. Observations of the others are NaN."""
+        assert self.levels is not None
+        positions = np.full(len(self.levels), np.nan)
+        positions[codes] = range(len(codes))
+        observed = positions[self.observed.astype(np.intp)]
+        return replace(self, observed=observed, levels=self.levels[codes])
 
     def draw_jitter(self) -> FloatArray:
         """Return an offset for each observation, which separates those of one level."""

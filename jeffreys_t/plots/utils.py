@@ -12,6 +12,7 @@ from jeffreys_t.observations import LEFT, RIGHT
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
 # The colours are from the Okabe-Ito palette, which colour-blind readers can distinguish.
@@ -28,6 +29,8 @@ _MARKER_RADIUS, _RING_RADIUS = 2.5, 5.5  # The unit is a point.
 _MAX_OPAQUE_MARKERS, _MAX_VECTOR_MARKERS = 300, 5000
 _AXIS_MARGINS = np.array([-0.05, 0.05])
 _COMPRESSED_TICK_COUNT = 7
+# These are fractions of the axes. The margin allows for the final layout.
+_LEGEND_MARGIN, _MIN_DATA_HEIGHT = 0.06, 0.3
 _SINH_DOMAIN = -700, 700  # Beyond it, sinh overflows.
 
 
@@ -93,7 +96,7 @@ def draw_observations(
     With `colors`, one for each observation, only the edge of an outlier is highlighted.
     """
     n, censored = fit.observations.n, fit.observations.censored
-    sides = np.zeros(n) if censored is None else censored
+    sides = np.where(np.isnan(y), np.nan, 0 if censored is None else censored)
     is_outlier = influence["outlier"].to_numpy()
     size = float(np.clip(500 / np.sqrt(n), 3, 24))
     alpha = 0.8 if n < _MAX_OPAQUE_MARKERS else 0.4
@@ -110,7 +113,7 @@ def draw_observations(
                 style |= {"linewidths": size / 16, "edgecolors": HIGHLIGHT_COLOR}
             outlier_label = f"outlier, {label}" if label else "outlier"
             ax.scatter(x[mask], y[mask], 1.5 * size, color, label=outlier_label, **style)
-    if (mask := influence["bad_leverage"].to_numpy()).any():
+    if (mask := influence["bad_leverage"].to_numpy() & ~np.isnan(y)).any():
         style = common_style | {"facecolors": "none", "edgecolors": HIGHLIGHT_COLOR, "lw": 0.8}
         ax.scatter(x[mask], y[mask], 5 * size, label="bad leverage point", **style)
 
@@ -190,8 +193,39 @@ def set_log_x_axis(ax: Axes, max_tick_count: int) -> None:
     ax.tick_params("x", which="minor", labelbottom=False)
 
 
-def add_legend(ax: Axes, location: Literal["best", "upper left"] = "best") -> None:
-    """Add a legend if any artist has a label."""
-    if ax.get_legend_handles_labels()[0]:
-        for text in ax.legend(loc=location, fontsize="small", edgecolor="0.85").get_texts():
-            text.set(**LITERAL_TEXT)
+def add_legend(ax: Axes, handles: list[Artist] | None = None) -> None:
+    """Add a legend of `handles`, or of the labelled artists, clear of every marker and curve.
+
+    If no location is clear, the y axis is extended upward. So set the limits first.
+    """
+    from matplotlib.collections import PathCollection, PolyCollection
+    from matplotlib.transforms import Bbox
+
+    if not (handles := handles or ax.get_legend_handles_labels()[0]):
+        return
+    legend = ax.legend(handles=handles, loc="upper left", fontsize="small", edgecolor="0.85")
+    for text in legend.get_texts():
+        text.set(**LITERAL_TEXT)
+    ax.autoscale_view()
+    arrays: list[Any] = [x.get_offsets() for x in ax.collections if isinstance(x, PathCollection)]
+    arrays += [x.get_xydata() for x in ax.lines if x.get_linestyle() != ":"]
+    bands = [
+        path for x in ax.collections if isinstance(x, PolyCollection) for path in x.get_paths()
+    ]
+    to_fractions = ax.transData - ax.transAxes
+    x, y = to_fractions.transform(np.vstack([np.empty((0, 2)), *map(np.asarray, arrays)])).T
+    width, height = np.divide(legend.get_window_extent().size, ax.bbox.size) + _LEGEND_MARGIN
+    costs: list[tuple[float, int, Any]] = []
+    for side, bottom, distances in (("upper", 1 - height, y), ("lower", 0, 1 - y)):
+        for name, left in (("left", 0), ("right", 1 - width), ("center", (1 - width) / 2)):
+            is_aligned = (x >= left) & (x <= left + width) & (y >= 0) & (y <= 1)
+            # Multiplying the y range by `stretch` clears the location. Bands only break ties.
+            stretch = distances[is_aligned].max(initial=0) / max(1 - height, _MIN_DATA_HEIGHT)
+            box = Bbox.from_bounds(left, bottom, width, height).transformed(to_fractions.inverted())
+            if side == "upper" or stretch <= 1:
+                band_count = sum(path.intersects_bbox(box) for path in bands)
+                costs.append((max(stretch, 1), band_count, f"{side} {name}"))
+    stretch, _, location = min(costs, key=lambda cost: cost[:2])
+    legend.set_loc(location)
+    if stretch > 1:
+        ax.set_ylim(top=to_fractions.inverted().transform((0, stretch))[1])

@@ -673,12 +673,14 @@ class Fit(FittedModel):
     def plot(
         self,
         x: str | None = None,
-        ax: "Axes | None" = None,
+        ax: "Axes | Iterable[Axes] | None" = None,
         *,
         by: str | list[str] | None = None,
         at: Mapping[str, Any] | None = None,
+        facet: str | None = None,
         ci_prob: float = 0.95,
-    ) -> "Axes":
+        back_transform: bool = False,
+    ) -> "Axes | NDArray[Any]":
         """Plot the data against one predictor, with credible and prediction intervals.
 
         The curve is that of `compute_marginal_means`: other factors are averaged over, other
@@ -691,17 +693,23 @@ class Fit(FittedModel):
         x
             The name of a predictor column. By default the first numeric one, or else the first.
         ax
-            The axes to draw on. By default, those of a new figure.
+            The axes to draw on; with `facet`, one for each panel. By default, a new figure's.
         by
             Columns with a curve for each level, or for the quartiles of a number. A level of a
             grouping factor has its fitted effects, and sets the columns that are constant in it.
         at
             Values for other columns, as in {"dose": 1}. A list gives a curve for each value. It may
-            choose levels of a grouping factor.
+            choose levels of a grouping factor, and select and order those of `x` and `facet`.
+        facet
+            A column as in `by`, with a panel for each level. The result is then an array of Axes.
         ci_prob
             The probability of the pointwise, equal-tailed intervals.
+        back_transform
+            True undoes the logarithm in `log(y) ~ x`, so that the y axis is in the units of `y`.
         """
-        return plot_regression(self, x, ax, by=by, at=at, ci_prob=ci_prob)
+        return plot_regression(
+            self, x, ax, by=by, at=at, facet=facet, ci_prob=ci_prob, back_transform=back_transform
+        )
 
     @track_progress("Plotting")
     def plot_group_effects(

@@ -439,3 +439,56 @@ def test_any_value_in_a_bin_selects_its_observations(ax):
     fit, scores = get_nested_fit("score ~ phase + I(hour > 3)")
     points = get_points(fit.plot("phase", ax, at={"hour": [4.5]}))[:, 1]
     assert sorted(points[np.isfinite(points)]) == sorted(scores.score[scores.hour > 3])
+
+
+def test_facet_has_its_own_observations_and_fit():
+    fit, scores = get_nested_fit("score ~ hour * treatment + male + (1 | id)")
+    options = {"facet": "id", "by": "treatment", "at": {"id": [12, 4, 7]}}
+    axes = fit.plot("hour", Figure().subplots(2, 2), **options)
+    for ax, subject in zip(axes, [12, 4, 7], strict=True):
+        rows = scores[scores.id == subject]
+        assert ax.get_title() == f"id = {subject}"
+        assert ax.get_ylim() == axes[0].get_ylim()
+        assert sorted(get_points(ax)[:, 1]) == sorted(rows.score)
+        curve = pd.Series(
+            *reversed(find_artist(ax, f"treatment = {rows.treatment.iloc[0]}").get_data())
+        )
+        np.testing.assert_allclose(curve[rows.hour], fit.predict(rows, kind="line")["median"])
+    with pytest.raises(ValueError, match="3 panels, but ax= has 1"):
+        fit.plot("hour", axes[0], **options)
+
+
+def test_back_transformed_plot_shows_the_recorded_values(ax):
+    animals = load("MASS/Animals")
+    fit = jt.fit("log(brain) ~ log(body)", animals, family="normal")
+    assert fit.plot(ax=ax, back_transform=True).get_ylabel().startswith("brain")
+    np.testing.assert_allclose(sorted(get_points(ax)[:, 1]), sorted(animals.brain))
+    expected = fit.predict({"body": 62.0}, back_transform=True).iloc[0, 1:].tolist()
+    assert get_band_limits(ax, "95% prediction", 62.0) == pytest.approx(expected)
+
+
+def test_at_orders_the_levels_and_their_means_are_joined(ax):
+    tooth = load("datasets/ToothGrowth")
+    fit = jt.fit("len ~ supp * C(dose)", tooth, family="normal")
+    fit.plot("dose", ax, by="supp", at={"dose": [2, 0.5], "supp": ["VC", "OJ"]})
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["2", "0.5"]
+    expected = tooth.pivot_table("len", "supp", "dose").loc[["VC", "OJ"], [2, 0.5]]
+    np.testing.assert_allclose([line.get_ydata() for line in ax.lines[1::2]], expected)
+    assert sorted(get_points(ax)[:, 1]) == sorted(tooth["len"][tooth.dose != 1])
+
+
+@pytest.mark.parametrize("layout", [None, "constrained"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("plot", {"by": "g"}), ("plot_residuals", {"against": "x"}), ("plot_weights", {})],
+)
+def test_legend_covers_no_observation(name, options, layout):
+    data = pd.DataFrame(np.random.default_rng(0).random((600, 2)), columns=["x", "y"])
+    fit = jt.fit("y ~ x + g", data.assign(g=np.resize([*"abc"], 600)), family="normal", draws=100)
+    ax = getattr(fit, name)(ax=Figure(layout=layout).subplots(), **options)
+    ax.figure.draw_without_rendering()
+    assert (
+        not ax.get_legend()
+        .get_window_extent()
+        .count_contains(ax.transData.transform(get_points(ax)))
+    )
