@@ -38,6 +38,11 @@ TOO_FEW_OBSERVATIONS = Message(
     "data have {count:,}.",
     ["Use fewer terms or more observations."],
 )
+_OPEN_LIMIT_REMEDIES = [
+    "Only rows with two finite limits count as uncensored, since an open limit does not bound σ "
+    "from above. Give finite limits to more rows, where they are known.",
+    "If each row has one limit only (current-status data), use a binary model, such as probit.",
+]
 UNBOUNDED_COEFFICIENT = Message(
     "Only {censored} observations ({rows}) constrain {direction}, and the likelihood does not "
     "decrease as it diverges.",
@@ -247,13 +252,15 @@ def describe_unbounded_coefficient(
 
 def describe_too_few_observations(spec: RegressionSpec, count: int, min_count: int) -> Message:
     """Describe data with `count` uncensored observations, where `min_count` are needed."""
-    return TOO_FEW_OBSERVATIONS.format(
+    message = TOO_FEW_OBSERVATIONS.format(
         noun="observations" if count == spec.observations.n else "uncensored observations",
         coefficients=format_count(spec.observations.p, "coefficient"),
         min_count=min_count,
         prior="" if spec.prior.a == 1 else f" under a prior with a = {spec.prior.a:g}",
         count=count,
     )
+    has_open_limits = spec.observations.has_bounds is not None and count < spec.observations.n
+    return message._replace(remedies=_OPEN_LIMIT_REMEDIES) if has_open_limits else message
 
 
 def describe_rank_deficiency(

@@ -27,6 +27,7 @@ from jeffreys_t.posterior_distribution.expression import Expression
 from jeffreys_t.posterior_distribution.location_scale import (
     LocationScale,
     Rows,
+    Selection,
     compute_sqrt_weights,
 )
 from jeffreys_t.regression import Regression
@@ -131,14 +132,18 @@ class PosteriorDistribution:
 
         return map_row_chunks(compute_chunk, len(rows.X), self.draws.size, "Predicting")
 
+    def compute_location_draws(self, rows: Rows, indices: Selection) -> FloatArray:
+        """Return the median response at `indices` of `rows`, with the effects of any new levels."""
+        median = self.location_scale.compute_location(rows, indices)
+        if (sd := self.location_scale.compute_new_level_sd(rows, indices)) is not None:
+            median += sd * self._normal_scores
+        return median
+
     def compute_location_quantiles(self, rows: Rows, probabilities: FloatArray) -> FloatArray:
         """Return the posterior quantiles of the median response at `rows`."""
 
         def compute_chunk(chunk: slice) -> FloatArray:
-            median = self.location_scale.compute_location(rows, chunk)
-            if (sd := self.location_scale.compute_new_level_sd(rows, chunk)) is not None:
-                median += sd * self._normal_scores
-            return compute_row_quantiles(median, probabilities)
+            return compute_row_quantiles(self.compute_location_draws(rows, chunk), probabilities)
 
         return map_row_chunks(compute_chunk, len(rows.X), self.draws.size, "Predicting")
 

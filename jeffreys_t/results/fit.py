@@ -12,6 +12,7 @@ from jeffreys_t.plots.diagnostics import plot_predictive, plot_residuals, plot_w
 from jeffreys_t.plots.forest import plot_group_effects
 from jeffreys_t.plots.nu import plot_nu
 from jeffreys_t.plots.regression import plot_regression
+from jeffreys_t.plots.survival import plot_survival
 from jeffreys_t.priors import Prior
 from jeffreys_t.regression_spec import NuMin
 from jeffreys_t.results.formatting import format_html, format_text
@@ -43,6 +44,7 @@ from jeffreys_t.stats.summary import (
     summarize_group_effects,
     summarize_posterior,
 )
+from jeffreys_t.stats.survival import predict_survival
 from jeffreys_t.stats.term_tests import tabulate_terms
 from jeffreys_t.utils.progress import track_progress
 from jeffreys_t.utils.typing import Seed
@@ -227,6 +229,31 @@ class Fit(FittedModel):
             A scalar, an array with an entry for each row, or a column name.
         """
         return predict_cdf(self, new, value, **options)
+
+    @track_progress("Predicting")
+    def predict_survival(
+        self,
+        new: Any,
+        times: ArrayLike,
+        ci_prob: float = 0.95,
+        **options: Unpack[PredictionOptions],
+    ) -> pd.DataFrame:
+        """Summarize the posterior of the survival probability P(y > time), from the draws.
+
+        Parameters
+        ----------
+        new, ci_prob, **options
+            As in `predict`. The interval of a new level includes the uncertainty of its effects.
+        times
+            One or more values in the recorded units: after `log(y)`, those of `y`. With
+            `back_transform=False` they are on the scale of the formula's response.
+
+        Returns
+        -------
+        DataFrame
+            `median`, `lower` and `upper`, indexed by the row of `new` and the time.
+        """
+        return predict_survival(self, new, times, ci_prob, **options)
 
     @track_progress("Predicting")
     def predict_log_density(
@@ -733,6 +760,27 @@ class Fit(FittedModel):
         array of Axes
         """
         return plot_group_effects(self, factor, axes=axes, ci_prob=ci_prob)
+
+    @track_progress("Plotting")
+    def plot_survival(
+        self,
+        new: Any,
+        times: ArrayLike | None = None,
+        ax: "Axes | None" = None,
+        *,
+        ci_prob: float = 0.95,
+        **options: Unpack[PredictionOptions],
+    ) -> "Axes":
+        """Plot the survival curve of each row of `new`, with its pointwise credible band.
+
+        Parameters
+        ----------
+        new, times, ci_prob, **options
+            As in `predict_survival`, for up to six rows. By default `times` spans the data.
+        ax
+            The axes to draw on. By default, those of a new figure.
+        """
+        return plot_survival(self, new, times, ax, ci_prob=ci_prob, **options)
 
     @track_progress("Plotting")
     def plot_nu(self, ax: "Axes | None" = None) -> "Axes":

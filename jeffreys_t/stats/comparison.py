@@ -16,7 +16,11 @@ from jeffreys_t.prior_normalization import is_normalizable
 from jeffreys_t.priors import ContinuousPrior
 from jeffreys_t.regression_spec import TruncatedNuPrior
 from jeffreys_t.stats.loo import build_elpd_data, compute_pointwise_loo, find_defined_rows
-from jeffreys_t.stats.response_transform import invert_response
+from jeffreys_t.stats.response_transform import (
+    LogTransform,
+    invert_response,
+    parse_response_transform,
+)
 from jeffreys_t.stats.seeds import create_refit_rng
 from jeffreys_t.utils.messages import format_list, format_rows
 from jeffreys_t.utils.progress import track_progress
@@ -140,6 +144,11 @@ def _describe_difference(first: FittedModel, second: FittedModel, use_recorded_s
     mask, bounds_mask = a.y != b.y, np.not_equal(a.bounds, b.bounds).any(axis=0)
     if use_recorded_scale:
         limits = np.array([_compute_recorded_bounds(fit) for fit in (first, second)])
+        # Under a logarithm, a left-censored row is an interval from the origin.
+        shifts = [
+            x.shift for x in map(parse_response_transform, designs) if isinstance(x, LogTransform)
+        ]
+        limits = np.maximum(limits, -min(shifts, default=np.inf))
         # An inverse has rounding error, which a shift makes absolute for values near 0.
         tolerance = _INVERSION_TOLERANCE * np.abs(limits[np.isfinite(limits)]).mean()
         bounds_mask = ~np.isclose(limits[0], limits[1], _INVERSION_TOLERANCE, tolerance).all(axis=0)
@@ -154,7 +163,7 @@ def _describe_difference(first: FittedModel, second: FittedModel, use_recorded_s
     if (mask := bounds_mask).any():
         return (
             f"rows {format_list(a.index[mask])} are rounded or censored differently. Pass the same "
-            "`resolution` and `censored` to both."
+            "`resolution`, `censored` and `upper_bound` to both."
         )
     return ""
 

@@ -81,7 +81,7 @@ def predict_mean(
         )
     kind = "observation" if log_base or not family.is_symmetric else "line"
     rows, probabilities = (
-        _resolve_options(fit, new, kind, options)[0],
+        resolve_options(fit, new, kind, options)[0],
         get_interval_probabilities(ci_prob),
     )
     quantiles = _condition_on_finite_mean(fit).compute_mean_quantiles(rows, probabilities, log_base)
@@ -123,7 +123,7 @@ def predict_cdf(
     fit: FittedModel, new: Any, value: Any, **options: Unpack[PredictionOptions]
 ) -> pd.Series:
     """Implement `Fit.predict_cdf`."""
-    rows, transform = _resolve_options(fit, new, "observation", options)
+    rows, transform = resolve_options(fit, new, "observation", options)
     response = transform.transform_values(_read_values(value, new, rows))
     cdf = fit.distribution.compute_predictive_cdf(rows, response - get_offset(rows))
     return pd.Series(cdf, rows.index.copy(), name="cdf")
@@ -133,7 +133,7 @@ def predict_log_density(
     fit: FittedModel, new: Any = None, value: Any = None, **options: Unpack[PredictionOptions]
 ) -> pd.Series:
     """Implement `Fit.predict_log_density`."""
-    rows, transform = _resolve_options(fit, new, "observation", options)
+    rows, transform = resolve_options(fit, new, "observation", options)
     if value is None:
         response = _read_response(fit, new, rows)
     else:
@@ -154,7 +154,7 @@ def predict_draws(
     """Implement `Fit.predict_draws`."""
     import xarray as xr
 
-    rows, transform = _resolve_options(fit, new, kind, options)
+    rows, transform = resolve_options(fit, new, kind, options)
     row_count, model = len(rows.X), fit.distribution.location_scale
     if row_count * fit.draws.size > MAX_CELLS:
         raise ValueError(
@@ -222,7 +222,7 @@ def _compute_log_nu_prior(fit: FittedModel) -> FloatArray:
 def _tabulate_quantiles(
     fit: FittedModel, new: Any, kind: str, probabilities: FloatArray, options: PredictionOptions
 ) -> pd.DataFrame:
-    rows, transform = _resolve_options(fit, new, kind, options)
+    rows, transform = resolve_options(fit, new, kind, options)
     if kind == "line":
         quantiles = fit.distribution.compute_location_quantiles(rows, probabilities)
     else:
@@ -243,7 +243,7 @@ def _add_errors(
             update_progress(slice_index)
 
 
-def _resolve_options(
+def resolve_options(
     fit: FittedModel, new: Any, kind: str, options: PredictionOptions
 ) -> tuple[Rows, ResponseTransform]:
     """Return the rows to predict, and the transform from the requested scale to the response."""

@@ -130,3 +130,18 @@ def test_remedies_for_tied_points_keep_the_intervals(option):
     design = build_design("y ~ 1", data, upper_bound="upper", **{option: options[option]})
     assert_allclose(get_limits(design)[:, :10], [y[:10], data.upper[:10].fillna(INF)])
     assert not design.observations.is_point[10:][y[10:] == y.min()].any()
+
+
+def test_compare_matches_intervals_from_zero_under_a_logarithm():
+    data, options = build_interval_frame(), {"upper_bound": "upper", "family": "normal"}
+    fits = {y: jt.fit(f"{y} ~ x", data, **options, **FAST_OPTIONS) for y in ("lower", "log(lower)")}
+    table = jt.compare(fits)
+    for response, fit in fits.items():  # The probability of an interval has no Jacobian.
+        assert table.loc[response, "elpd"] == pytest.approx(fit.loo().elpd, abs=0.5)
+
+
+def test_current_status_data_are_refused_with_the_cause():
+    data = pd.DataFrame({"lower": [1, NAN, 3, NAN] * 10, "upper": [NAN, 2, NAN, 4] * 10})
+    report = jt.check_propriety("lower ~ 1", data, upper_bound="upper")
+    assert report.verdict == "improper"
+    assert "two finite limits" in report.remedies[0].description
