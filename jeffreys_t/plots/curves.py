@@ -175,10 +175,13 @@ class Curves:
         """Move each observation to its curve in `medians`; NaN if it has none.
 
         It keeps its residual, rescaled to the σ of the curve, and its effects of other groups.
+        The shape is (3, n): the response, and the limits of an interval-censored one.
         """
         fit, observations = self.fit, self.fit.observations
+        bounds = np.where(observations.is_interval_censored, observations.bounds, 0)
+        responses = observations.adjusted_response + np.vstack([np.zeros(observations.n), bounds])
         if not self.is_adjusted:
-            return np.where(self.curve_indices < 0, np.nan, observations.adjusted_response)
+            return np.where(self.curve_indices < 0, np.nan, responses)
         location = fit.median_location
         if observations.groups:
             rows = self._omit_other_groups(observations)
@@ -188,7 +191,7 @@ class Curves:
         log_ratios = self._interpolate_curves(curve_ratios)
         log_ratios -= model.estimate_log_scale_ratio(observations)
         ratios = np.exp(np.nan_to_num(log_ratios))  # The σ of a curve may not be estimable.
-        residuals = (observations.adjusted_response - fit.median_location) * ratios
+        residuals = (responses - fit.median_location) * ratios
         return self._interpolate_curves(medians) + (fit.median_location - location) + residuals
 
     def _interpolate_curves(self, values: FloatArray) -> FloatArray:

@@ -13,7 +13,7 @@ from jeffreys_t.numerics.indicators import combine_codes
 from jeffreys_t.plots import utils
 from jeffreys_t.plots.curves import Curves
 from jeffreys_t.plots.predictor_axis import build_bars, check_predictor
-from jeffreys_t.plots.utils import DATA_COLOR, LITERAL_TEXT, MODEL_COLOR
+from jeffreys_t.plots.utils import CURVE_COLORS, LITERAL_TEXT
 from jeffreys_t.stats.grid_columns import GridColumns
 from jeffreys_t.stats.nesting import find_first_rows
 from jeffreys_t.stats.outliers import tabulate_influence
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 
 _MAX_LINEAR_IQRS = 50
 _BAR_HALF_WIDTH, _DODGE_WIDTH = 0.3, 0.8  # The unit is the spacing of levels.
-# The palette is Okabe-Ito less the colour of outliers. With more curves, no intervals are drawn.
-_CURVE_COLORS = (MODEL_COLOR, "#009E73", "#CC79A7", "#E69F00", DATA_COLOR, "#56B4E9")
 _CHARACTERS_PER_EM, _FIGURE_LINE_WIDTH = 1.7, 80
 _PANEL_SIZE, _MIN_FIGURE_SIZE = 1.9, (7.0, 4.4)  # The unit is an inch.
 _MAX_COORDINATE = 1e100  # A back-transformed limit may overflow.
@@ -57,18 +55,19 @@ def plot_regression(
         settings = settings.iloc[:, :0]
     panel_indices, titles = _label_settings(settings[facet_names])
     color_indices, labels = _label_settings(settings.drop(columns=facet_names))
-    has_intervals = len(labels) <= len(_CURVE_COLORS)
+    has_intervals = len(labels) <= len(CURVE_COLORS)
     credible = curves.compute_credible_quantiles(ci_prob)
     prediction = curves.compute_prediction_quantiles(ci_prob) if has_intervals else credible[:1]
-    y = curves.compute_partial_residuals(credible[0])
+    observed = curves.compute_partial_residuals(credible[0])
     if back_transform:
-        arrays = map(transform.invert_values, (credible, prediction, y))
-        credible, prediction, y = (np.minimum(values, _MAX_COORDINATE) for values in arrays)
+        arrays = map(transform.invert_values, (credible, prediction, observed))
+        credible, prediction, observed = (np.minimum(values, _MAX_COORDINATE) for values in arrays)
+    y, limits = observed[0], observed[1:]
     if not (is_shown := np.isfinite(y)).any():
         raise ValueError(f"No observations have the levels in at={at!r}. Choose other levels.")
 
     axes = _ensure_panels(ax, len(titles)) if facet_names else [utils.ensure_axes(ax)]
-    colors = np.resize(_CURVE_COLORS, len(labels))[color_indices]
+    colors = np.resize(CURVE_COLORS, len(labels))[color_indices]
     width = _DODGE_WIDTH / len(labels) if len(labels) > 1 else 1.0
     shifts = width * (color_indices - (len(labels) - 1) / 2) * (curves.axis.levels is not None)
     grid_x, points = _build_curve_vertices(curves, width)
@@ -95,12 +94,12 @@ def plot_regression(
     point_colors = colors[curves.curve_indices] if len(labels) > 1 else None
 
     # Under a small ν the prediction interval is far wider than the data, so the axis clips it.
-    shown = y[is_shown]
+    shown = np.append(y[is_shown], limits[:, is_shown & fit.observations.is_interval_censored])
     margin, band = np.ptp(shown) / 2, prediction[np.isfinite(prediction)]
     visible = np.append(shown, band.clip(shown.min() - margin, shown.max() + margin))
     for index, (panel, title) in enumerate(zip(axes, titles, strict=True)):
         panel_y = np.where(panel_indices[curves.curve_indices] == index, y, np.nan)
-        utils.draw_observations(panel, fit, observed_x, panel_y, influence, point_colors)
+        utils.draw_observations(panel, fit, observed_x, panel_y, influence, point_colors, limits)
         scale_suffix = utils.set_axis_scale(panel, "y", shown, visible, _MAX_LINEAR_IQRS)
         curves.axis.format_axis(panel)
         utils.label_outliers(panel, observed_x, panel_y, influence)

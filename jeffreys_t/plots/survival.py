@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike
 from jeffreys_t.design.table import is_frame, read_frame
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.plots import utils
-from jeffreys_t.plots.regression import _CURVE_COLORS as CURVE_COLORS
-from jeffreys_t.plots.utils import LITERAL_TEXT
+from jeffreys_t.plots.utils import CURVE_COLORS, LITERAL_TEXT
 from jeffreys_t.stats.prediction import PredictionOptions
 from jeffreys_t.stats.response_transform import ResponseTransform
 from jeffreys_t.stats.survival import predict_survival, resolve_survival_options
@@ -19,7 +18,7 @@ from jeffreys_t.utils.typing import FloatArray
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_GRID_SIZE = 50
+_GRID_SIZE = 100
 
 
 def plot_survival(

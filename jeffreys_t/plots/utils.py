@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # The colours are from the Okabe-Ito palette, which colour-blind readers can distinguish.
 MODEL_COLOR, DATA_COLOR, HIGHLIGHT_COLOR = "#0072B2", "#333333", "#D55E00"
+# The palette is Okabe-Ito less the colour of outliers. With more curves, no intervals are drawn.
+CURVE_COLORS = (MODEL_COLOR, "#009E73", "#CC79A7", "#E69F00", DATA_COLOR, "#56B4E9")
 # Text properties for the user's strings, in which "$" and "_" are not mathematics.
 LITERAL_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 BAND_PROBABILITIES = np.array([0.025, 0.975])
@@ -27,6 +29,7 @@ _MAX_LABEL_COUNT, _MAX_LABEL_LENGTH = 10, 40
 _MAX_AVOIDED_MARKERS, _MAX_RANK_COUNT = 500, 600
 _MARKER_RADIUS, _RING_RADIUS = 2.5, 5.5  # The unit is a point.
 _MAX_OPAQUE_MARKERS, _MAX_VECTOR_MARKERS = 300, 5000
+_INTERVAL = 2  # The code of an interval-censored observation, beside LEFT and RIGHT.
 _AXIS_MARGINS = np.array([-0.05, 0.05])
 _COMPRESSED_TICK_COUNT = 7
 # These are fractions of the axes. The margin allows for the final layout.
@@ -90,18 +93,32 @@ def draw_observations(
     y: FloatArray,
     influence: pd.DataFrame,
     colors: np.ndarray | None = None,
+    limits: FloatArray | None = None,
 ) -> None:
     """Draw a marker for each observation: if it is censored, a triangle pointing to that side.
 
-    With `colors`, one for each observation, only the edge of an outlier is highlighted.
+    With `colors`, one for each observation, only the edge of an outlier is highlighted. With
+    `limits`, of shape (2, n), an interval-censored observation is a segment between them.
     """
     n, censored = fit.observations.n, fit.observations.censored
     sides = np.where(np.isnan(y), np.nan, 0 if censored is None else censored)
+    sides[fit.observations.is_interval_censored & ~np.isnan(y)] = _INTERVAL
     is_outlier = influence["outlier"].to_numpy()
     size = float(np.clip(500 / np.sqrt(n), 3, 24))
     alpha = 0.8 if n < _MAX_OPAQUE_MARKERS else 0.4
     common_style: dict[str, Any] = {"zorder": 3, "rasterized": n > _MAX_VECTOR_MARKERS}
-    markers = (0, "o", None), (LEFT, "v", "left-censored"), (RIGHT, "^", "right-censored")
+    markers = [(0, "o", None), (LEFT, "v", "left-censored"), (RIGHT, "^", "right-censored")]
+    if limits is None:
+        markers.append((_INTERVAL, "d", "interval-censored"))
+    elif (mask := sides == _INTERVAL).any():
+        line_colors = np.where(
+            is_outlier, HIGHLIGHT_COLOR, DATA_COLOR if colors is None else colors
+        )
+        line_style: dict[str, Any] = {"color": line_colors[mask], "alpha": alpha, "lw": 0.7}
+        line_style |= common_style
+        ax.vlines(x[mask], *limits[:, mask], label="interval-censored", **line_style)
+        for limit in limits:
+            ax.scatter(x[mask], limit[mask], size / 2, marker="_", **line_style)
     for side, marker, label in markers:
         style: dict[str, Any] = common_style | {"marker": marker, "linewidths": 0}
         if (mask := (sides == side) & ~is_outlier).any():

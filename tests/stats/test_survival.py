@@ -81,3 +81,12 @@ def test_plot_shows_the_table_from_time_zero(fit):
     plt.close(ax.figure)
     with pytest.raises(ValueError, match="at most 6 curves"):
         fit.plot_survival(None)
+
+
+def test_regression_plot_draws_each_interval_between_its_recorded_limits(fit):
+    plt.switch_backend("agg")
+    ax = fit.plot("x", back_transform=True)
+    (segments,) = (x for x in ax.collections if x.get_label() == "interval-censored")
+    expected = build_interval_frame().dropna().query("lower > 0")[["lower", "upper"]]
+    assert_allclose(np.array(segments.get_segments())[:, :, 1], expected)
+    plt.close(ax.figure)
