@@ -167,6 +167,15 @@ def test_censored_rows_have_no_jacobian():
         jt.compare(fits | {"reciprocal": jt.fit("I(1 / w) ~ x1", data, **options)})
 
 
+def test_intervals_are_the_same_events_on_both_scales():
+    data = build_frame().eval("lower = floor(2 * w - 0.5)").eval("upper = lower + 1")
+    options = {"family": "normal", "upper_bound": "upper", **FAST_OPTIONS}
+    fits = {x: jt.fit(f"{x} ~ x1", data, **options) for x in ("log(lower)", "lower")}
+    assert jt.compare(fits).loc["log(lower)", "elpd"] == pytest.approx(
+        fits["log(lower)"].loo().elpd
+    )
+
+
 def test_incomparable_transforms_are_refused():
     data = build_frame().assign(count=np.arange(40))
     for responses, compare, message in [
