@@ -54,13 +54,13 @@ def test_outliers_do_not_depend_on_the_elimination(fit, monkeypatch):
     actual = fit.outliers()
     assert actual["bad_leverage"][:3].all()
     assert actual["outlier"][:6].all()
-    monkeypatch.setattr(factor_design, "_MIN_FACTOR_COLUMNS", 1000)
+    monkeypatch.setattr(factor_design, "MIN_FACTOR_COLUMNS", 1000)
     pd.testing.assert_frame_equal(actual, fit.outliers())
 
 
 def test_grid_grows_with_the_sum_of_points_and_levels(fit, monkeypatch):
     monkeypatch.setattr(reference_grid, "_MAX_GRID_ROWS", 2 * LEVEL_COUNT)
-    monkeypatch.setattr(reference_grid, "_BLOCK_SIZE", 7 * LEVEL_COUNT)
+    monkeypatch.setattr(reference_grid, "BLOCK_SIZE", 7 * LEVEL_COUNT)
     beta, x = fit.draws.pooled["beta"], np.linspace(-2, 2, 30)
     means = beta[:, 0] + x[:, None] * beta[:, 1] + beta[:, 2:].sum(axis=1) / LEVEL_COUNT
     actual = fit.compute_marginal_means("x", at={"x": x})["median"]
