@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 _MAX_GROUP_REFITS = 8
 # Above this Pareto k the weights have no variance, and a row's group effects are integrated out.
 _MAX_PLAIN_K, _INTEGRATED_DRAW_COUNT = 0.5, 1000
+# The estimate of k is noisy, so a row with k above `_MAX_PLAIN_K` is refitted above this p_loo.
+_MAX_POINTWISE_P_LOO = 3.0
 # An observation is refitted if its leverage, or its fraction of the SSR, is within this of 1.
 _REFIT_TOLERANCE = 1e-4
 _NEGLIGIBLE_SQRT_WEIGHT = 1e-6
@@ -71,6 +73,8 @@ def compute_pointwise_loo(fit: FittedModel, refit: bool) -> PointwiseLoo:
         result = _reweight_draws(fit, leverage)
     is_unreliable = result.pareto_k > compute_k_threshold(fit.draws.size)
     if refit:
+        is_influential = result.lpd - result.elpd_loo > _MAX_POINTWISE_P_LOO
+        is_unreliable |= is_influential & (result.pareto_k > _MAX_PLAIN_K)
         worst_rows = np.argsort(-result.pareto_k)[
             : _MAX_GROUP_REFITS if observations.groups else None
         ]
