@@ -16,10 +16,14 @@ from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.approximation import LaplaceApproximation
 from jeffreys_t.sampling.bridge_sampling import estimate_log_constant
 from jeffreys_t.sampling.convergence import compute_run_length_factor
+from jeffreys_t.sampling.factors.chains import FACTOR_BUDGET, FactorChains
 from jeffreys_t.sampling.factors.design import MAX_RARE_ROWS
 from jeffreys_t.sampling.factors.initialization import FactorMode, find_factor_modes
-from jeffreys_t.sampling.factors.runs import FACTOR_BUDGET, FactorChains
-from jeffreys_t.sampling.gibbs.chains import MAX_RIDGE_NU, estimate_sweep_cost, sample_by_gibbs
+from jeffreys_t.sampling.gibbs.dense_chains import (
+    MAX_RIDGE_NU,
+    estimate_sweep_cost,
+    sample_by_gibbs,
+)
 from jeffreys_t.sampling.independence import MAX_RESIDUAL_DF, sample_from_prior
 from jeffreys_t.sampling.map_proposals import sample_from_map
 from jeffreys_t.sampling.method import (

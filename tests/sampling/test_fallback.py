@@ -11,7 +11,7 @@ import jeffreys_t as jt
 from jeffreys_t.regression import prepare_regression
 from jeffreys_t.sampling import dense_sampler
 from jeffreys_t.sampling.driver import run_methods
-from jeffreys_t.sampling.gibbs import chains
+from jeffreys_t.sampling.gibbs import dense_chains
 from jeffreys_t.sampling.independence import sample_from_prior
 from jeffreys_t.sampling.method import Budget, Method
 from jeffreys_t.sampling.settings import SamplerSettings
@@ -44,16 +44,18 @@ GRID_CASES = {
 
 def run_gibbs(posterior, seed=0):
     rng = np.random.default_rng(seed)
-    results = chains.sample_by_gibbs(posterior.dense.modes, BUDGET, SamplerSettings(2000), rng)
+    results = dense_chains.sample_by_gibbs(
+        posterior.dense.modes, BUDGET, SamplerSettings(2000), rng
+    )
     return run_methods([Method("gibbs", results)])
 
 
 @pytest.mark.parametrize("variant", ["default", "tempered", "metropolis only"])
 @pytest.mark.parametrize("case", GRID_CASES)
 def test_gibbs_matches_quadrature(case, variant, monkeypatch):
-    monkeypatch.setattr(chains, "MAX_RIDGE_NU", np.inf if variant == "tempered" else 0)
+    monkeypatch.setattr(dense_chains, "MAX_RIDGE_NU", np.inf if variant == "tempered" else 0)
     if variant == "metropolis only":
-        monkeypatch.setattr(chains, "_has_useful_weights", lambda mode: False)
+        monkeypatch.setattr(dense_chains, "_has_useful_weights", lambda mode: False)
     options, grid_options = GRID_CASES[case]
     attempt = run_gibbs(prepare_regression("y ~ 1", {"y": Y}, **options).posterior)
     edges = np.union1d(build_edges(0.3, 1e-3, 300, 40), np.linspace(-1.5, 2.5, 120))

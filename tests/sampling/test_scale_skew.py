@@ -6,7 +6,7 @@ from scipy import special, stats
 
 from jeffreys_t.sampling import dense_sampler
 from jeffreys_t.sampling.driver import run_methods
-from jeffreys_t.sampling.gibbs import chains
+from jeffreys_t.sampling.gibbs import dense_chains
 from jeffreys_t.sampling.method import Budget, Method
 from jeffreys_t.sampling.posterior import Posterior
 from jeffreys_t.sampling.settings import SamplerSettings
@@ -88,8 +88,8 @@ def test_draws_and_marginal_likelihood_match_quadrature(grid_case, method, monke
     spec, edges, mass = grid_case
     posterior, rng = Posterior(spec), np.random.default_rng(0)
     if method == "tempered latent weights":
-        monkeypatch.setattr(chains, "MAX_RIDGE_NU", np.inf)
-        monkeypatch.setattr(chains, "_MAX_SKEWED_MIXTURE_NU", np.inf)
+        monkeypatch.setattr(dense_chains, "MAX_RIDGE_NU", np.inf)
+        monkeypatch.setattr(dense_chains, "_MAX_SKEWED_MIXTURE_NU", np.inf)
     if method in ("default", "independence"):
         settings = SamplerSettings(SETTINGS.draws, prefers_independence=method == "independence")
         methods = posterior.dense.list_methods(settings, rng)
@@ -98,7 +98,7 @@ def test_draws_and_marginal_likelihood_match_quadrature(grid_case, method, monke
         methods = [Method("nuts", dense_sampler.sample_by_nuts(*arguments))]
     else:
         arguments = posterior.dense.modes, Budget(4e9, 0), SETTINGS, rng
-        methods = [Method("gibbs", chains.sample_by_gibbs(*arguments))]
+        methods = [Method("gibbs", dense_chains.sample_by_gibbs(*arguments))]
     result = run_methods(methods)
     values = result.draws.values
     draws = {0: values["beta"][..., 0]}

@@ -7,11 +7,14 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jeffreys_t.regression_spec import RegressionSpec
-from jeffreys_t.sampling.density.target import TargetDensity
+from jeffreys_t.sampling.density.blocks import choose_block_size, split_into_blocks
+from jeffreys_t.sampling.density.callback import CompiledCallback
+from jeffreys_t.sampling.density.log_posterior import RowGroup, build_log_posterior
+from jeffreys_t.sampling.density.target import Rows, TargetDensity
 from jeffreys_t.sampling.factors.design import LevelDesign
-from jeffreys_t.sampling.factors.joint_step import JointRows
-from jeffreys_t.sampling.factors.row_blocks import RowBlocks
-from jeffreys_t.utils.typing import FloatArray
+from jeffreys_t.sampling.gibbs.level_conditionals import Levels
+from jeffreys_t.sampling.gibbs.level_step import LevelRows
+from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _MIN_LATENT_WEIGHT = 1e-8  # A smaller one could make the dense columns numerically dependent.
 
@@ -73,15 +76,64 @@ class ConditionalTarget:
         beta = self.design.map_to_coefficients(state.effects, state.dense)
         return self.target.map_to_parameters(positions) | {"beta": beta}
 
-    @cached_property
-    def blocks(self) -> RowBlocks:
-        return RowBlocks(self.target, self.design.levels)
+    def compute_latent_weights(self, position: FloatArray, effects: FloatArray) -> FloatArray:
+        """Return each row's expected latent weight, divided by its squared relative scale."""
+        target, rows = self.target, self.target.whiten_rows(slice(None))
+        rows.columns[-1] -= target.sqrt_weights * (self.design.levels @ effects)
+        with np.errstate(over="ignore"):
+            weights = target.compute_latent_weights(position, rows)
+        return weights / target.compute_row_scales(position, rows) ** 2
 
     @cached_property
-    def joint_rows(self) -> JointRows | None:
-        """None unless the errors are normal given the latent weights."""
-        target, level_count = self.target, self.design.sparse_factors[0].shape[1]
-        if target.has_intervals or target.layout.has_skew:
+    def _row_order(self) -> IndexArray:
+        """The order of the rows in the level step, which has the point observations first."""
+        return np.argsort(~self.target.observations.is_point, kind="stable")
+
+    @cached_property
+    def rows(self) -> Rows:
+        return self.target.whiten_rows(self._row_order)
+
+    @cached_property
+    def bounds(self) -> FloatArray | None:
+        """The weighted limits of each of `rows`; None if all are point observations."""
+        if not self.target.has_intervals:
             return None
-        sigma_df = target.spec.sigma_df + 1 - level_count
-        return JointRows(self.blocks.columns[1:], target.observations.n, level_count, sigma_df)
+        limits = np.multiply(self.target.observations.bounds, self.target.sqrt_weights)
+        return limits.take(self._row_order, axis=1)
+
+    @cached_property
+    def levels(self) -> Levels:
+        Z = self.design.levels[self._row_order].sorted_indices()
+        return Levels(
+            Z.indptr.astype(np.uintp),  # Unsigned indices need no check for negative values.
+            Z.indices.astype(np.uintp),
+            Z.data * self.target.sqrt_weights[self._row_order[Z.indices]],
+            int(self.target.observations.is_point.sum()),
+        )
+
+    def create_level_rows(self) -> tuple[LevelRows, CompiledCallback]:
+        """Return rows that one chain may overwrite, and the log posterior that reads them.
+
+        Unlike in `target.density`, duplicate rows stay apart, since their levels may differ.
+        """
+        target, point_count = self.target, self.levels.point_count
+        groups, point_blocks, interval_blocks = [], np.empty((0, 0, 0)), np.empty((0, 0, 0))
+        if point_count:
+            groups.append(self._build_row_group(slice(point_count), None))
+            point_blocks = groups[-1].blocks
+        if self.bounds is not None:
+            groups.append(self._build_row_group(slice(point_count, None), self.bounds))
+            interval_blocks = groups[-1].blocks
+        callback = build_log_posterior(target.layout, target.nu_lower, target.global_terms, groups)
+        return LevelRows(self.levels, *self.rows, point_blocks, interval_blocks), callback
+
+    def _build_row_group(self, row_slice: slice, bounds: FloatArray | None) -> RowGroup:
+        columns, scale_columns = (array[:, row_slice] for array in self.rows)
+        count, size = columns.shape[1], choose_block_size(columns.shape[1])
+        blocks = split_into_blocks(columns, size)
+        scale_blocks = split_into_blocks(np.pad(scale_columns, ((0, 1), (0, 0))), size)
+        if not len(scale_columns):
+            scale_blocks = scale_blocks[:0]
+        if bounds is not None:  # The third row holds the number of duplicates.
+            bounds = split_into_blocks(np.vstack([bounds[:, row_slice], np.ones(count)]), size)
+        return RowGroup.from_blocks(self.target.spec.family, count, blocks, scale_blocks, bounds)

@@ -14,9 +14,11 @@ import numpy as np
 from jeffreys_t.observations import Observations
 from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.density.target import TargetDensity
-from jeffreys_t.sampling.factors.chain import Chain
 from jeffreys_t.sampling.factors.conditional import ConditionalTarget, State
 from jeffreys_t.sampling.factors.design import LevelDesign
+from jeffreys_t.sampling.gibbs.level_conditionals import estimate_log_volume
+from jeffreys_t.sampling.gibbs.level_step import update_effects
+from jeffreys_t.sampling.gibbs.positions import Density, compute_errors, compute_residuals
 from jeffreys_t.sampling.modes.differences import (
     estimate_typical_sigma,
     iter_difference_maxima,
@@ -27,8 +29,10 @@ from jeffreys_t.sampling.modes.initialization import (
     MIN_REGIME_FRACTION,
     iter_restarts,
 )
+from jeffreys_t.sampling.modes.lbfgs import build_objective, maximize_objective
 from jeffreys_t.sampling.modes.search import (
     OVERFLOW_MESSAGE,
+    TOLERANCE,
     Mode,
     is_near_any,
 )
@@ -39,6 +43,7 @@ _INITIAL_NU, _MAX_INITIAL_NU = 4.0, 30.0
 _MAX_INITIAL_POINTS = 4  # From each model of the differences.
 _MAX_ROW_SHIFT = 5.0  # Between two fits of one mode, in units of σ.
 _MAX_RESTARTED_MODES = 3
+_VOLUME_DRAW_COUNT = 200
 _MIN_ROUNDS, _MAX_ROUNDS, _ITERATIONS_PER_ROUND = 2, 30, 6
 _INITIAL_EFFECT_DRAWS = 15  # Each level must jump to its inliers before σ can stay small.
 _MAX_DRIFT = 3.0  # Of log σ in one round, times √n.
@@ -60,8 +65,23 @@ class FactorMode:
     @cached_property
     def log_mass(self) -> float:
         """Approximate, and up to a constant that all modes share."""
-        value = Chain(self.conditional, np.random.default_rng(0)).estimate_log_marginal_density()
+        value = self.estimate_log_marginal_density(np.random.default_rng(0))
         return value + np.linalg.slogdet(self.dense_mode.laplace.factor)[1]
+
+    def estimate_log_marginal_density(self, rng: np.random.Generator) -> float:
+        """Return the log density of `dense_mode`, with the effects integrated out."""
+        conditional, position = self.conditional, self.dense_mode.position
+        target, (columns, scale_columns) = conditional.target, conditional.rows
+        density = Density.from_target(target, target.density)
+        log_volume = estimate_log_volume(
+            conditional.levels,
+            conditional.bounds,
+            compute_errors(density, scale_columns, position),
+            compute_residuals(columns, position),
+            _VOLUME_DRAW_COUNT,
+            rng,
+        )
+        return target.density(position)[0].item() + log_volume
 
     @cached_property
     def is_outlier(self) -> BoolArray:
@@ -172,20 +192,29 @@ def _run_em(
     """
     mode = FactorMode(ConditionalTarget.from_state(spec, design, state))
     for round_count in range(1, _MAX_ROUNDS + 1):
-        chain = Chain(mode.conditional, rng)
-        initial_log_sigma = chain.log_sigma
-        for _ in range(_INITIAL_EFFECT_DRAWS if round_count == 1 else 0):
-            chain.draw_effects()
-        for _ in range(_ITERATIONS_PER_ROUND):
-            chain.draw_effects()
-            if chain.maximize_position(mode.dense_mode.curvature.R) == -math.inf:
+        conditional, target = mode.conditional, mode.conditional.target
+        rows, callback = conditional.create_level_rows()
+        density, objective = (
+            Density.from_target(target, callback),
+            build_objective(target, callback),
+        )
+        position, effects = conditional.initial_position, np.zeros_like(state.effects)
+        initial_log_sigma = position[target.layout.log_sigma]
+        # The iterations below 0 only draw the effects.
+        for iteration in range(-_INITIAL_EFFECT_DRAWS * (round_count == 1), _ITERATIONS_PER_ROUND):
+            update_effects(density, rows, conditional.bounds, None, position, effects, rng)
+            if iteration < 0:
+                continue
+            R = mode.dense_mode.curvature.R
+            if maximize_objective(objective, R, position, not target.atoms, TOLERANCE) == -math.inf:
                 return None
-            state = chain.state
+            state = conditional.map_to_state(position.copy(), effects)
             if any(known.is_near(state) for known in known_modes):
                 return None
-        weights = chain.compute_latent_weights()
+        weights = conditional.compute_latent_weights(position, effects)
         mode = FactorMode(ConditionalTarget.from_state(spec, design, state, weights))
-        drift = abs(chain.log_sigma - initial_log_sigma) * math.sqrt(spec.observations.n)
+        log_sigma_change = position[target.layout.log_sigma] - initial_log_sigma
+        drift = abs(log_sigma_change) * math.sqrt(spec.observations.n)
         if round_count >= _MIN_ROUNDS and drift < _MAX_DRIFT:
             break
     return mode

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jeffreys_t.numerics.linear_algebra import add_multiple, compute_dot
-from jeffreys_t.sampling.density.callback import OK, invoke_callback
 from jeffreys_t.sampling.density.layout import ParameterLayout
+from jeffreys_t.sampling.gibbs.positions import Density, copy_vector, draw_index, evaluate_density
 from jeffreys_t.utils.jit import compile_inline, compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
@@ -18,15 +18,6 @@ _FUNNEL_CANDIDATES = 8
 _SKEW_REFLECTION_PROBABILITY, _LOG_SKEW_STEP_RANGE = 0.2, 3.0
 
 
-class Density(NamedTuple):
-    """The target density, which leaves out the probabilities of a discrete ν."""
-
-    addresses: tuple[int, int]
-    layout: ParameterLayout
-    atom_u: FloatArray  # log ν for a fixed or discrete ν; empty otherwise.
-    atom_log_probabilities: FloatArray
-
-
 class Archive(NamedTuple):
     """Earlier positions, and a multivariate t fitted to them, without u if that is discrete."""
 
@@ -34,7 +25,6 @@ class Archive(NamedTuple):
     location: FloatArray
     factor: FloatArray
     inverse_factor: FloatArray
-    skew_direction: FloatArray  # The regression of θ on σα; empty for a symmetric family.
 
 
 class ModeFactors(NamedTuple):
@@ -45,44 +35,33 @@ class ModeFactors(NamedTuple):
     inverse_factors: FloatArray
 
 
-@compile_kernel
-def evaluate_density(density: Density, position: FloatArray, gradient: FloatArray) -> float:
-    value = np.empty(1)
-    if invoke_callback(density.addresses, position, gradient, value) != OK:
-        return -math.inf
-    for k in range(len(density.atom_u)):
-        if density.atom_u[k] == position[density.layout.u]:
-            return value[0] + density.atom_log_probabilities[k]
-    return value[0]
-
-
-@compile_kernel
-def draw_index(count: int, rng: np.random.Generator) -> int:
-    return int(count * rng.random())
+class Proposals(NamedTuple):
+    archive: Archive
+    modes: ModeFactors
+    skew_direction: FloatArray  # The regression of θ on σα; empty for a symmetric family.
 
 
 @compile_inline
 def make_metropolis_steps(
     density: Density,
-    archive: Archive,
-    modes: ModeFactors,
+    proposals: Proposals,
     power: float,
     position: FloatArray,
     log_density: float,
     rng: np.random.Generator,
 ) -> float:
     """Make one step of each kind. Return the new log density."""
+    archive, modes, skew_direction = proposals
     proposal, gradient = np.empty(len(position)), np.empty(len(position))
-    skew_step_count = SKEW_STEPS_PER_SWEEP if len(archive.skew_direction) else 0
+    skew_step_count = SKEW_STEPS_PER_SWEEP if len(skew_direction) else 0
     for step in range(METROPOLIS_STEPS_PER_SWEEP + skew_step_count):
-        for j in range(len(position)):
-            proposal[j] = position[j]
+        copy_vector(position, proposal)
         if step == 0 and len(modes.positions) > 1 and rng.random() < _MODE_JUMP_PROBABILITY:
             log_ratio = _draw_mode_jump(density, modes, proposal, rng)
         elif step in (0, 4):
             log_ratio = _draw_rotation(archive, proposal, rng)
         elif step >= METROPOLIS_STEPS_PER_SWEEP:
-            log_ratio = _draw_skew_shift(density.layout, archive.skew_direction, proposal, rng)
+            log_ratio = _draw_skew_shift(density.layout, skew_direction, proposal, rng)
         elif step == 2:
             log_ratio = _draw_contraction(density.layout, archive.positions, proposal, rng)
         else:
@@ -91,8 +70,7 @@ def make_metropolis_steps(
             proposed = evaluate_density(density, proposal, gradient)
             if power * (proposed - log_density) + log_ratio > -rng.standard_exponential():
                 log_density = proposed
-                for j in range(len(position)):
-                    position[j] = proposal[j]
+                copy_vector(proposal, position)
     return log_density
 
 
@@ -208,6 +186,5 @@ def find_nearest_mode(
         distance = compute_dot(trial, trial)
         if distance < min_distance:
             nearest, min_distance = k, distance
-            for j in range(d):
-                standardized[j] = trial[j]
+            copy_vector(trial, standardized)
     return nearest

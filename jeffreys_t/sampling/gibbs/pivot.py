@@ -10,25 +10,70 @@ import math
 import numpy as np
 
 from jeffreys_t.numerics.linear_algebra import add_multiple
-from jeffreys_t.utils.jit import compile_kernel
+from jeffreys_t.sampling.gibbs.positions import (
+    Density,
+    Errors,
+    compute_residuals,
+    copy_vector,
+    draw_index,
+    evaluate_density,
+)
+from jeffreys_t.utils.jit import compile_inline, compile_kernel
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _NEGLIGIBLE_CHANGE = 1e-12  # Relative to the terms that cancel in it.
 
 
+@compile_inline
+def make_pivot_steps(
+    density: Density,
+    columns: FloatArray,
+    errors: Errors,
+    step_count: int,
+    position: FloatArray,
+    log_density: float,
+    rng: np.random.Generator,
+) -> float:
+    """Make `step_count` Metropolis steps between vertices. Return the new log density."""
+    p, d, n = density.layout.p, len(position), columns.shape[1]
+    tableau, new_tableau = np.empty((p, n + p)), np.empty((p, n + p))
+    basis, new_basis = np.empty(p, np.intp), np.empty(p, np.intp)
+    proposal, gradient = np.empty(d), np.empty(d)
+    _select_basis(columns, errors, position, tableau, basis)
+    for _ in range(step_count):
+        copy_vector(position, proposal)
+        edge = draw_index(p, rng)
+        entering, log_ratio = _draw_pivot(columns, tableau[edge], basis[edge], proposal, rng)
+        proposed = evaluate_density(density, proposal, gradient)
+        if proposed - log_density + log_ratio > -rng.standard_exponential():
+            _select_basis(columns, errors, proposal, new_tableau, new_basis)
+            if _is_exchange(basis, new_basis, basis[edge], entering):
+                tableau, new_tableau, basis, new_basis = new_tableau, tableau, new_basis, basis
+                log_density = proposed
+                copy_vector(proposal, position)
+    return log_density
+
+
 @compile_kernel
-def select_basis(
-    columns: FloatArray, sqrt_weights: FloatArray, tableau: FloatArray, basis: IndexArray
+def _select_basis(
+    columns: FloatArray,
+    errors: Errors,
+    position: FloatArray,
+    tableau: FloatArray,
+    basis: IndexArray,
 ) -> None:
-    """Run Gauss–Jordan elimination, with pivots that are largest under `sqrt_weights`.
+    """Run Gauss–Jordan elimination, with pivots that are largest under the expected weights.
 
     Row j of `tableau`, of shape (p, n + p), gets the change of every fitted value along edge j,
     and then the change of θ.
     """
     p, n = len(basis), columns.shape[1]
+    residuals, sqrt_weights = compute_residuals(columns, position), np.empty(n)
+    for i in range(n):
+        z = residuals[i] * errors.inverse_scales[i]
+        sqrt_weights[i] = errors.inverse_scales[i] / math.sqrt(errors.nu + z * z)
     for j in range(p):
-        for i in range(n):
-            tableau[j, i] = columns[j, i]
+        copy_vector(columns[j], tableau[j])
         for k in range(p):
             tableau[j, n + k] = j == k
     for j in range(p):
@@ -54,7 +99,7 @@ def _compute_residual(columns: FloatArray, row: int, position: FloatArray) -> fl
 
 
 @compile_kernel
-def draw_pivot(
+def _draw_pivot(
     columns: FloatArray,
     edge: FloatArray,
     released: int,
@@ -65,7 +110,7 @@ def draw_pivot(
     p, n = len(columns) - 1, columns.shape[1]
     # Uniform over the observations that the edge moves: for a dummy, those of one level.
     for _ in range(n):
-        entering, size = int(n * rng.random()), 0.0
+        entering, size = draw_index(n, rng), 0.0
         for j in range(p):
             size += abs(edge[n + j] * columns[j, entering])
         if abs(edge[entering]) > _NEGLIGIBLE_CHANGE * size:
@@ -78,7 +123,7 @@ def draw_pivot(
 
 
 @compile_kernel
-def is_exchange(basis: IndexArray, new_basis: IndexArray, released: int, entering: int) -> bool:
+def _is_exchange(basis: IndexArray, new_basis: IndexArray, released: int, entering: int) -> bool:
     """Return whether `new_basis` is `basis` with `entering` in place of `released`."""
     match_count = 0
     for row in basis:

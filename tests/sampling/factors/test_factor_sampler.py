@@ -14,8 +14,7 @@ from jeffreys_t.sampling.convergence import has_converged
 from jeffreys_t.sampling.dense_sampler import DenseSampler
 from jeffreys_t.sampling.driver import run_methods
 from jeffreys_t.sampling.factor_sampler import FactorSampler
-from jeffreys_t.sampling.factors.chain import Chain
-from jeffreys_t.sampling.factors.runs import FACTOR_BUDGET, FactorChains
+from jeffreys_t.sampling.factors.chains import FACTOR_BUDGET, FactorChains
 from jeffreys_t.sampling.method import Method
 from jeffreys_t.sampling.settings import SamplerSettings
 from tests.quadrature import compute_log_jeffreys, get_midpoints_and_widths
@@ -83,10 +82,10 @@ def test_marginal_density_matches_quadrature():
     frame = simulate_levels([1, 2, 3, 6, 15] * 9, 0)
     regression = prepare_regression("y ~ 0 + g", frame, nu=0.7)
     (mode,) = regression.posterior.dense.factor_modes
-    chain = Chain(mode.conditional, np.random.default_rng(0))
-    estimates = [chain.estimate_log_marginal_density() for _ in range(40)]
+    rng = np.random.default_rng(0)
+    estimates = [mode.estimate_log_marginal_density(rng) for _ in range(40)]
     grid, widths = get_midpoints_and_widths(np.sinh(np.linspace(-25, 25, 5001)))
-    shape = np.exp([chain.log_sigma]), np.array([0.7])
+    shape = np.array([mode.parameters["sigma"]]), np.array([0.7])
     expected = mode.conditional.target.log_jacobian + sum(
         np.log(compute_level_densities(y.to_numpy(), grid, *shape).ravel() @ widths)
         for _, y in frame.groupby("g")["y"]
@@ -133,10 +132,10 @@ def test_draws_match_the_dense_sampler(formula, options):
     modes = DenseSampler(spec).factor_modes
     results = FactorChains(modes, settings, rng).iter_results(FACTOR_BUDGET)
     assert_draws_agree(run_methods([Method("factor_gibbs", results)]).draws, expected)
-    if modes[0].conditional.joint_rows is not None:
+    if not ({"censored", "family"} & options.keys()):
         chains = FactorChains(modes, settings, rng)
-        chains.has_joint_step = True
-        assert_draws_agree(chains.draw_sample(2000, 1), expected)
+        chains.add_joint_draw()
+        assert_draws_agree(next(chains.iter_doublings(0)).draws, expected)
 
 
 def test_pairs_with_heavy_tails_match_their_differences():

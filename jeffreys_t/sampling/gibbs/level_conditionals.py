@@ -14,7 +14,8 @@ from jeffreys_t.numerics.interval_probability import (
     compute_log_skewed_interval,
     tabulate_coefficients,
 )
-from jeffreys_t.utils.jit import compile_kernel
+from jeffreys_t.sampling.gibbs.positions import Errors, draw_index
+from jeffreys_t.utils.jit import compile_inline, compile_kernel
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _SLICE_WIDTH = 6.0  # In standard deviations under normal errors.
@@ -31,16 +32,13 @@ class Levels(NamedTuple):
     starts: IndexArray
     rows: IndexArray
     values: FloatArray
-    first_interval_row: int
+    point_count: int  # The rows from this index on are rounded or censored.
 
 
-class Errors(NamedTuple):
-    """The error distribution of each row."""
-
-    inverse_scales: FloatArray
-    nu: float
-    skew: float
-    median: float  # Of a standardized error, measured from its mode.
+@compile_inline
+def subtract_effect(levels: Levels, level: int, effect: float, values: FloatArray) -> None:
+    for k in range(levels.starts[level], levels.starts[level + 1]):
+        values[levels.rows[k]] -= effect * levels.values[k]
 
 
 @compile_kernel
@@ -59,7 +57,7 @@ def _gather_rows(
         inverse_scale = errors.inverse_scales[row]
         work[_RESIDUAL, i] = residuals[row] * inverse_scale + errors.median
         work[_SLOPE, i], work[_PRECISION, i] = levels.values[start + i] * inverse_scale, 1.0
-        point_count += row < levels.first_interval_row
+        point_count += row < levels.point_count
         if bounds is not None:
             below, above = bounds[0, row] * inverse_scale, bounds[1, row] * inverse_scale
             work[_BELOW, i], work[_ABOVE, i] = below, above
@@ -94,7 +92,7 @@ def _compute_log_likelihood(
 @compile_kernel
 def _draw_jump(work: FloatArray, count: int, df: float, rng: np.random.Generator) -> float:
     """Return a step that gives a random row a residual from a t distribution with `df`."""
-    i = int(count * rng.random())
+    i = draw_index(count, rng)
     spread = abs(rng.standard_normal()) if df == 1 else math.sqrt(rng.chisquare(df) / df)
     error = rng.standard_normal() / (spread * work[_PRECISION, i])
     return (work[_RESIDUAL, i] - error) / work[_SLOPE, i]
@@ -154,7 +152,7 @@ def _tabulate_intervals(bounds: FloatArray | None, nu: float) -> FloatArray | No
 
 
 @compile_kernel
-def update_levels(
+def update_each_level(
     levels: Levels,
     bounds: FloatArray | None,
     errors: Errors,
@@ -168,8 +166,7 @@ def update_levels(
         counts = _gather_rows(levels, bounds, errors, residuals, level, work)
         step = _draw_step(work, counts, errors, table, rng)
         effects[level] += step
-        for k in range(levels.starts[level], levels.starts[level + 1]):
-            residuals[levels.rows[k]] -= step * levels.values[k]
+        subtract_effect(levels, level, step, residuals)
 
 
 @compile_kernel
