@@ -11,10 +11,11 @@ from jeffreys_t.sampling.gibbs.positions import Density, copy_vector, draw_index
 from jeffreys_t.utils.jit import compile_inline, compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 
-METROPOLIS_STEPS_PER_SWEEP, SKEW_STEPS_PER_SWEEP = 5, 2
+# The steps of a sweep, in order. Those in the skewness follow.
+_JUMP, _SCALE_DIFFERENCE, _DIFFERENCE, _ROTATION, METROPOLIS_STEPS_PER_SWEEP = range(5)
+SKEW_STEPS_PER_SWEEP = 2
 ARCHIVE_DF = 4
 _MODE_JUMP_PROBABILITY, _FULL_DIFFERENCE_PROBABILITY, _ATOM_PROBABILITY = 0.5, 0.4, 0.7
-_FUNNEL_CANDIDATES = 8
 _SKEW_REFLECTION_PROBABILITY, _LOG_SKEW_STEP_RANGE = 0.2, 3.0
 
 
@@ -56,16 +57,15 @@ def make_metropolis_steps(
     skew_step_count = SKEW_STEPS_PER_SWEEP if len(skew_direction) else 0
     for step in range(METROPOLIS_STEPS_PER_SWEEP + skew_step_count):
         copy_vector(position, proposal)
-        if step == 0 and len(modes.positions) > 1 and rng.random() < _MODE_JUMP_PROBABILITY:
+        if step == _JUMP and len(modes.positions) > 1 and rng.random() < _MODE_JUMP_PROBABILITY:
             log_ratio = _draw_mode_jump(density, modes, proposal, rng)
-        elif step in (0, 4):
+        elif step in (_JUMP, _ROTATION):
             log_ratio = _draw_rotation(archive, proposal, rng)
-        elif step >= METROPOLIS_STEPS_PER_SWEEP:
-            log_ratio = _draw_skew_shift(density.layout, skew_direction, proposal, rng)
-        elif step == 2:
-            log_ratio = _draw_contraction(density.layout, archive.positions, proposal, rng)
+        elif step in (_SCALE_DIFFERENCE, _DIFFERENCE):
+            is_theta_fixed = step == _SCALE_DIFFERENCE
+            log_ratio = _draw_difference(density, archive.positions, proposal, is_theta_fixed, rng)
         else:
-            log_ratio = _draw_difference(density, archive.positions, proposal, step == 1, rng)
+            log_ratio = _draw_skew_shift(density.layout, skew_direction, proposal, rng)
         if log_ratio > -math.inf:
             proposed = evaluate_density(density, proposal, gradient)
             if power * (proposed - log_density) + log_ratio > -rng.standard_exponential():
@@ -113,24 +113,6 @@ def _draw_rotation(archive: Archive, position: FloatArray, rng: np.random.Genera
     for j in range(d):
         position[j] = archive.location[j] + compute_dot(archive.factor[j], z)
     return (ARCHIVE_DF + d) / 2 * math.log((ARCHIVE_DF + compute_dot(z, z)) / quadratic)
-
-
-@compile_kernel
-def _draw_contraction(
-    layout: ParameterLayout, archive: FloatArray, position: FloatArray, rng: np.random.Generator
-) -> float:
-    """Scale σ and the distance of θ from an archived value together, as a funnel requires."""
-    p, log_sigma = layout.p, layout.log_sigma
-    center = draw_index(len(archive), rng)
-    for _ in range(_FUNNEL_CANDIDATES):  # The least σ is nearest to the tip of the funnel.
-        other = draw_index(len(archive), rng)
-        center = other if archive[other, log_sigma] < archive[center, log_sigma] else center
-    log_factor = archive[draw_index(len(archive), rng), log_sigma]
-    log_factor = (log_factor - archive[draw_index(len(archive), rng), log_sigma]) * rng.random()
-    for j in range(p):
-        position[j] += math.expm1(log_factor) * (position[j] - archive[center, j])
-    position[log_sigma] += log_factor
-    return p * log_factor
 
 
 @compile_kernel
