@@ -109,7 +109,7 @@ class GibbsChains(ABC):
         first.run_sweeps(adaptation_rate, self.thinning, out[0, :0])
         with (
             ThreadPoolExecutor(min(len(chains), self.settings.usable_cores)) as pool,
-            show_progress_bar(label, draw_count) as show_progress,
+            show_progress_bar(label, draw_count, self.settings.progressbar) as show_progress,
         ):
             for start, stop in iter_step_ranges(draw_count, draw_cost):
                 list(pool.map(Chain.run_sweeps, chains, *options, out[:, start:stop]))
