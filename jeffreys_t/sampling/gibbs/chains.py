@@ -34,7 +34,7 @@ class Chain:
         self.callback, self.density = callback, Density.from_target(target, callback)
         self.steps, self.rng = steps, rng
         self.powers, self.positions = np.ones(1), np.array([position])
-        self.step_sizes = np.array([_INITIAL_STEP_SIZE])
+        self.step_sizes, self.sweep_count = np.array([_INITIAL_STEP_SIZE]), 0
         self.effects = np.zeros(len(steps.level_rows.levels.starts) - 1 if steps.level_rows else 0)
 
     def add_tempering(self, powers: FloatArray) -> None:
@@ -43,8 +43,9 @@ class Chain:
         self.step_sizes = self.step_sizes.repeat(len(powers))
 
     def run_sweeps(self, adaptation_rate: float, thinning: int, out: FloatArray) -> None:
-        state = self.powers, self.positions, self.effects, self.step_sizes
+        state = self.powers, self.positions, self.effects, self.step_sizes, self.sweep_count
         run_sweeps(self.density, *self.steps, *state, adaptation_rate, thinning, self.rng, out)
+        self.sweep_count += len(out) * thinning
 
 
 class GibbsChains(ABC):

@@ -45,12 +45,13 @@ def run_sweeps(
     positions: FloatArray,
     effects: FloatArray,
     step_sizes: FloatArray,
+    sweep_count: int,
     adaptation_rate: float,
     thinning: int,
     rng: np.random.Generator,
     out: FloatArray,
 ) -> None:
-    """Advance `positions`, one for each of `powers`, and `effects`.
+    """Advance `positions`, one for each of `powers`, and `effects`, after `sweep_count` sweeps.
 
     Each row of `out` gets the first position and the effects after `thinning` more sweeps. The
     fields of `Steps` are separate arguments, since numba then does not compile the omitted steps.
@@ -83,7 +84,7 @@ def run_sweeps(
             if proposals is not None:
                 value = make_metropolis_steps(density, proposals, power, position, value, rng)
             log_densities[k] = value
-        _swap_neighbors(sweep % 2, powers, positions, log_densities, rng)
+        _swap_neighbors((sweep_count + sweep) % 2, powers, positions, log_densities, rng)
         copy_vector(positions[0], out[sweep // thinning])
         copy_vector(effects, out[sweep // thinning, d:])
 
