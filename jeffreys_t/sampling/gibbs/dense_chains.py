@@ -10,7 +10,7 @@ from scipy.linalg import block_diag
 
 from jeffreys_t.numerics.multivariate_t import fit_multivariate_t
 from jeffreys_t.sampling.bridge_sampling import estimate_by_clusters
-from jeffreys_t.sampling.convergence import compute_run_length_factor
+from jeffreys_t.sampling.convergence import REFERENCE_DRAW_COUNT, compute_run_length_factor
 from jeffreys_t.sampling.density.layout import ParameterLayout
 from jeffreys_t.sampling.density.target import TargetDensity
 from jeffreys_t.sampling.gibbs.chains import Chain, GibbsChains
@@ -131,7 +131,11 @@ class _DenseChains(GibbsChains):
             for position, generator in zip(cycle(positions), rng.spawn(settings.chains))
         ]
         warmup_lengths = [_ARCHIVE_SIZE] * _WARMUP_ROUNDS
-        super().__init__(chains, settings, warmup_lengths, _get_min_operations(self.mode))
+        # A request for fewer draws gets the same thinning, and so takes less time.
+        fraction = min(1, settings.chains * settings.draws / REFERENCE_DRAW_COUNT)
+        super().__init__(
+            chains, settings, warmup_lengths, fraction * _get_min_operations(self.mode)
+        )
         noise = rng.standard_normal((1, _ARCHIVE_SIZE + 4 * target.p, target.layout.dimension))
         self.fit_proposals(positions[0] + noise @ block_diag(factors[0], 1.0).T)
 
