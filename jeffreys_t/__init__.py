@@ -15,8 +15,7 @@ from jeffreys_t.stats.comparison import compare, log_bayes_factor
 from jeffreys_t.utils.warnings import ConvergenceWarning
 
 if TYPE_CHECKING:
-    from jeffreys_t.estimator import StudentTRegressor as StudentTRegressor
-    from jeffreys_t.models import (
+    from jeffreys_t.builders import (
         GroupCovariance,
         IndependenceJeffreys,
         JeffreysRule,
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
         student_t_logcdf,
         student_t_regression,
     )
+    from jeffreys_t.estimator import StudentTRegressor as StudentTRegressor
 
 __version__ = version("jeffreys_t")
 __all__ = [
@@ -62,7 +62,7 @@ def __getattr__(name: str) -> Any:
     if name == "StudentTRegressor":  # Not in __all__, so that `import *` needs no scikit-learn.
         return import_module("jeffreys_t.estimator").StudentTRegressor
     if name in __all__:
-        return getattr(import_module("jeffreys_t.models"), name)
+        return getattr(import_module("jeffreys_t.builders"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -7,17 +7,17 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from jeffreys_t.draws import Draws
 from jeffreys_t.fitted_model import add_whitened_covariances
-from jeffreys_t.group_terms import flatten_roots
 from jeffreys_t.guard import ProprietyReport
 from jeffreys_t.numerics.least_squares import invert_upper
 from jeffreys_t.regression import ModelOptions, Regression, prepare_regression
 from jeffreys_t.results.fit import Fit
+from jeffreys_t.sampling.draws import Draws
 from jeffreys_t.sampling.driver import warn_if_unreliable
 from jeffreys_t.sampling.method import SamplingResult
 from jeffreys_t.sampling.posterior import mix_data_into_seed
 from jeffreys_t.sampling.settings import SamplerSettings
+from jeffreys_t.specification.group_terms import flatten_roots
 from jeffreys_t.utils.progress import close_progress_bar, is_progress_visible, track_progress
 from jeffreys_t.utils.threads import limit_cores
 from jeffreys_t.utils.typing import Seed
@@ -161,7 +161,7 @@ def _sample_with_pymc(
     regression: Regression, sampler: str, settings: SamplerSettings, rng: np.random.Generator
 ) -> Draws:
     """Run `pm.sample` with the NUTS implementation `sampler` on the equivalent PyMC model."""
-    from jeffreys_t.models import build_model, sample_model
+    from jeffreys_t.builders import build_model, sample_model
 
     rng = mix_data_into_seed(rng, regression.observations)
     model = build_model(regression)

@@ -16,8 +16,8 @@ from jeffreys_t.numerics.floats import widen_floats
 from jeffreys_t.numerics.least_squares import compute_r_factor
 from jeffreys_t.numerics.multivariate_t import fit_multivariate_t
 from jeffreys_t.priors import Prior
-from jeffreys_t.regression_spec import NuMin
 from jeffreys_t.results.fit import Fit
+from jeffreys_t.specification.regression_spec import NuMin
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.progress import track_progress
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jeffreys_t.design.coordinates import build_obs_coordinate, list_coordinates
-from jeffreys_t.draws import Draws
 from jeffreys_t.guard import ProprietyReport
-from jeffreys_t.observations import Observations
 from jeffreys_t.posterior_distribution import PosteriorDistribution, build_distribution
 from jeffreys_t.regression import Regression
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.sampling.draws import Draws
+from jeffreys_t.specification.observations import Observations
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.progress import track_progress
 from jeffreys_t.utils.typing import FloatArray
 
@@ -98,7 +98,7 @@ class FittedModel:
     @track_progress("Building the model")
     def model(self) -> Any:
         """The same posterior as a PyMC model, built on first use."""
-        from jeffreys_t.models import build_model
+        from jeffreys_t.builders import build_model
 
         return build_model(self.regression)
 

@@ -6,7 +6,6 @@ from typing import Any, Self, TypedDict, Unpack
 
 from jeffreys_t.design import Design, build_design
 from jeffreys_t.design.limits import check_fill_values, check_magnitudes
-from jeffreys_t.families import Family, resolve_family
 from jeffreys_t.guard import (
     ImproperPosteriorError,
     ProprietyReport,
@@ -15,11 +14,12 @@ from jeffreys_t.guard import (
     find_candidate_fits,
     reject_influential_nu_min,
 )
-from jeffreys_t.nu_min_sensitivity import measure_nu_min_effect, warn_if_near_singularity
-from jeffreys_t.observations import Observations
 from jeffreys_t.priors import Prior
-from jeffreys_t.regression_spec import NuMin, RegressionSpec
+from jeffreys_t.sampling.nu_min_sensitivity import measure_nu_min_effect, warn_if_near_singularity
 from jeffreys_t.sampling.posterior import Posterior
+from jeffreys_t.specification.families import Family, resolve_family
+from jeffreys_t.specification.observations import Observations
+from jeffreys_t.specification.regression_spec import NuMin, RegressionSpec
 from jeffreys_t.utils.blas import limit_blas_threads
 from jeffreys_t.utils.progress import show_progress_bar, track_progress
 from jeffreys_t.utils.typing import IndexArray

@@ -13,13 +13,13 @@ import numpy as np
 import pandas as pd
 
 from jeffreys_t.design import Design, build_design
-from jeffreys_t.families import Family, resolve_family
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.priors import Prior
 from jeffreys_t.regression import Regression
-from jeffreys_t.regression_spec import NuMin
 from jeffreys_t.sampling.convergence import has_converged
 from jeffreys_t.sampling.settings import SamplerSettings
+from jeffreys_t.specification.families import Family, resolve_family
+from jeffreys_t.specification.regression_spec import NuMin
 from jeffreys_t.stats.expressions import ParameterLabels
 from jeffreys_t.stats.summary import summarize_posterior
 from jeffreys_t.utils.messages import format_list

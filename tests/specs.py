@@ -1,8 +1,8 @@
 """Specifications from bare observations and a prior."""
 
-from jeffreys_t.families import build_family
 from jeffreys_t.guard import assess_propriety
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.specification.families import build_family
+from jeffreys_t.specification.regression_spec import RegressionSpec
 
 
 def build_spec(observations, prior, nu_min="auto"):

@@ -11,7 +11,7 @@ from scipy import integrate, stats
 
 import jeffreys_t as jt
 from jeffreys_t import priors
-from jeffreys_t.prior_normalization import compute_log_mass, is_normalizable
+from jeffreys_t.specification.prior_normalization import compute_log_mass, is_normalizable
 from tests import exact_priors
 
 CONTINUOUS = [

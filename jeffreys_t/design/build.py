@@ -41,7 +41,7 @@ from jeffreys_t.design.model_frame import Design
 from jeffreys_t.design.row_arguments import read_complete_rows
 from jeffreys_t.design.table import Columns, Table, find_index, read_frame, read_matrix
 from jeffreys_t.design.variable import evaluate_response
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.typing import FloatArray
 from jeffreys_t.utils.validation import check_choice
 

@@ -5,8 +5,8 @@ import datetime as dt
 import numpy as np
 import pandas as pd
 
-from jeffreys_t.group_terms import list_correlation_labels, list_sd_labels
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.group_terms import list_correlation_labels, list_sd_labels
+from jeffreys_t.specification.observations import Observations
 
 
 def build_obs_coordinate(index: pd.Index) -> pd.Index:

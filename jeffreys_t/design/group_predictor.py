@@ -14,8 +14,8 @@ from jeffreys_t.design.limits import MAX_GROUP_COLUMNS, check_group_sizes
 from jeffreys_t.design.linear_predictor import LinearPredictor, fit_linear_predictor
 from jeffreys_t.design.table import Columns
 from jeffreys_t.design.variable import find_levels
-from jeffreys_t.group_terms import GroupTerm
 from jeffreys_t.numerics.indicators import combine_codes
+from jeffreys_t.specification.group_terms import GroupTerm
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 

@@ -10,7 +10,7 @@ from jeffreys_t.design.column_types import as_numbers, check_censored_text, conv
 from jeffreys_t.design.expression import Expression
 from jeffreys_t.design.row_arguments import read_row_argument
 from jeffreys_t.design.table import Table
-from jeffreys_t.observations import LEFT, RIGHT
+from jeffreys_t.specification.observations import LEFT, RIGHT
 from jeffreys_t.utils.messages import format_rows
 from jeffreys_t.utils.typing import BoolArray, FloatArray
 

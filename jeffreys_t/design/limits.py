@@ -3,7 +3,7 @@
 import numpy as np
 
 from jeffreys_t.numerics.extremes import compute_robust_distances
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.messages import format_rows
 
 MAX_COLUMNS = 2_000

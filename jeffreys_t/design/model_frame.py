@@ -10,8 +10,8 @@ from jeffreys_t.design.group_predictor import GroupPredictor
 from jeffreys_t.design.linear_predictor import LinearPredictor
 from jeffreys_t.design.row_arguments import read_complete_rows
 from jeffreys_t.design.table import Columns, Table, is_frame, is_scalar, read_frame, read_matrix
-from jeffreys_t.group_terms import GroupTerm
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.group_terms import GroupTerm
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.typing import BoolArray, FloatArray
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from jeffreys_t.design.column_types import as_numbers, convert_float32_column, normalize_column
 from jeffreys_t.design.table import Columns, Table, is_scalar
-from jeffreys_t.observations import LEFT, RIGHT
+from jeffreys_t.specification.observations import LEFT, RIGHT
 from jeffreys_t.utils.messages import format_list, format_rows
 from jeffreys_t.utils.typing import BoolArray, FloatArray
 

@@ -13,7 +13,7 @@ from pymc.pytensorf import constant_fold
 
 from jeffreys_t.distributions import small_matrices as sm
 from jeffreys_t.distributions.improper import ImproperRV
-from jeffreys_t.group_terms import GroupTerm
+from jeffreys_t.specification.group_terms import GroupTerm
 from jeffreys_t.utils.typing import FloatArray
 
 _MAX_UNROLLED_SIZE = 3  # A larger Cholesky factorization compiles faster as one LAPACK call.

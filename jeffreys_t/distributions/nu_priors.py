@@ -25,7 +25,11 @@ from pytensor.tensor import TensorVariable
 from jeffreys_t import priors
 from jeffreys_t.distributions.nu_quantile import NuQuantile
 from jeffreys_t.distributions.ops import prepare_rv_inputs, set_title
-from jeffreys_t.prior_normalization import check_integrable, integrate_log_density, is_normalizable
+from jeffreys_t.specification.prior_normalization import (
+    check_integrable,
+    integrate_log_density,
+    is_normalizable,
+)
 from jeffreys_t.utils.typing import FloatArray
 
 # Integer values of ν up to this are represented by a plain `pm.Categorical`.

@@ -9,8 +9,8 @@ from scipy.interpolate import make_interp_spline
 from scipy.special import logit, logsumexp
 
 from jeffreys_t.distributions.ops import ArrayOp
-from jeffreys_t.prior_normalization import ASINH_LOG_EXCESS_RANGE, is_normalizable
 from jeffreys_t.priors import ContinuousPrior
+from jeffreys_t.specification.prior_normalization import ASINH_LOG_EXCESS_RANGE, is_normalizable
 from jeffreys_t.utils.typing import FloatArray
 
 _CELL_COUNT = 4096

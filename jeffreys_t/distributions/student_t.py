@@ -20,8 +20,8 @@ from jeffreys_t.distributions.student_t_ops import (
     LogNormalizingConstant,
     TwoPieceMedian,
 )
-from jeffreys_t.families import SkewT
 from jeffreys_t.numerics.student_t import NORMAL_NU
+from jeffreys_t.specification.families import SkewT
 from jeffreys_t.utils.typing import FloatArray
 
 

@@ -16,7 +16,7 @@ from jeffreys_t.guard.remedy_options import format_remedy, replace_remedies
 from jeffreys_t.guard.report import ProprietyReport
 from jeffreys_t.guard.rule import ProprietyRule, TauPrior
 from jeffreys_t.guard.scale_model.rule import ScaleModelRule
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import IndexArray
 
 # The first applicable rule decides.

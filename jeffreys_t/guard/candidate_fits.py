@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jeffreys_t.group_terms import build_group_design
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.group_terms import build_group_design
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.typing import IndexArray
 
 # In units of a mode's σ: the largest residual of an inlier, and the median residual of the other

@@ -8,8 +8,8 @@ from jeffreys_t.guard import messages
 from jeffreys_t.guard.findings import Finding, NuMinEffect, Singularity
 from jeffreys_t.guard.messages import Message, format_count, format_nu_min
 from jeffreys_t.guard.rule import ProprietyRule
-from jeffreys_t.observations import Observations
 from jeffreys_t.priors import JeffreysRule
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.messages import format_list, format_rows
 from jeffreys_t.utils.typing import IndexArray
 

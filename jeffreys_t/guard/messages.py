@@ -8,8 +8,8 @@ import numpy as np
 from jeffreys_t.guard.exact_fit.sparse_design import ColumnSet
 from jeffreys_t.guard.rank import RankDecomposition
 from jeffreys_t.guard.report import Verdict
-from jeffreys_t.observations import LEFT, RIGHT, Observations
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.specification.observations import LEFT, RIGHT, Observations
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.messages import format_list, format_rows
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 

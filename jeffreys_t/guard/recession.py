@@ -25,7 +25,7 @@ from jeffreys_t.guard.rank import (
 )
 from jeffreys_t.numerics.indicators import compute_level_means
 from jeffreys_t.numerics.least_squares import orthonormalize_columns
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 # Limits on the search. A budget is a number of array elements.

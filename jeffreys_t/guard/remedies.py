@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from jeffreys_t import priors
-from jeffreys_t.families import Normal
 from jeffreys_t.guard import messages
 from jeffreys_t.guard.explanation import format_scale_level
 from jeffreys_t.guard.findings import MAX_AUTOMATIC_THRESHOLD, Finding, Singularity
@@ -24,7 +23,8 @@ from jeffreys_t.guard.tie_patterns import (
     infer_resolution,
     is_derived_response,
 )
-from jeffreys_t.observations import LEFT, Observations
+from jeffreys_t.specification.families import Normal
+from jeffreys_t.specification.observations import LEFT, Observations
 from jeffreys_t.utils.typing import BoolArray
 
 # Below this bound the sampler can fail, and the Jeffreys-rule prior has poor coverage.

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from jeffreys_t.families import Family, Normal, SkewT, StudentT
 from jeffreys_t.guard import messages
 from jeffreys_t.guard.exact_fit.bounds import THRESHOLD_TOLERANCE, ExactFitBounds
 from jeffreys_t.guard.exact_fit.sparse_design import ColumnSet
@@ -20,9 +19,10 @@ from jeffreys_t.guard.report import Verdict
 from jeffreys_t.guard.scale_model.scale_space import ScaleSpace
 from jeffreys_t.guard.tie_patterns import has_point_mass, is_explained_by_rounding
 from jeffreys_t.numerics.indicators import find_constant_combination
-from jeffreys_t.observations import Observations
 from jeffreys_t.priors import ContinuousPrior, JeffreysRule
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.specification.families import Family, Normal, SkewT, StudentT
+from jeffreys_t.specification.observations import Observations
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import IndexArray
 
 

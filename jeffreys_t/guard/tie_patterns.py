@@ -6,7 +6,7 @@ import numpy as np
 
 from jeffreys_t.guard.exact_fit.standardization import find_decimal_step
 from jeffreys_t.guard.rank import subsample_indices
-from jeffreys_t.observations import LEFT, RIGHT, Observations
+from jeffreys_t.specification.observations import LEFT, RIGHT, Observations
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _MIN_FRACTION_AT_LIMIT = 0.2

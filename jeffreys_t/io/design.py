@@ -23,10 +23,10 @@ from jeffreys_t.design.formula import Atom, is_transformed, parse_response
 from jeffreys_t.design.group_predictor import GroupPredictor
 from jeffreys_t.design.linear_predictor import LinearPredictor, fit_linear_predictor
 from jeffreys_t.design.model_frame import VERSION, Design
-from jeffreys_t.group_terms import GroupTerm
 from jeffreys_t.io import schema
 from jeffreys_t.io.codec import ValueCodec, describe_missing_context
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.group_terms import GroupTerm
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.typing import FloatArray
 
 _MATRIX_TOLERANCE = 1e-9  # This relative error allows for another platform's rounding.

@@ -12,7 +12,8 @@ from typing import Any
 
 import xarray as xr
 
-from jeffreys_t import families, priors
+from jeffreys_t import priors
+from jeffreys_t.specification import families
 
 VERSION = 3
 GROUP = "jeffreys_t"

@@ -17,8 +17,6 @@ import pandas as pd
 import xarray as xr
 
 from jeffreys_t.design.coordinates import build_obs_coordinate
-from jeffreys_t.draws import Draws
-from jeffreys_t.families import Family
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.guard import ProprietyReport
 from jeffreys_t.io import schema
@@ -27,6 +25,8 @@ from jeffreys_t.io.design import deserialize_design, serialize_design
 from jeffreys_t.io.netcdf import read_tree, write_tree
 from jeffreys_t.priors import Prior
 from jeffreys_t.regression import Regression
+from jeffreys_t.sampling.draws import Draws
+from jeffreys_t.specification.families import Family
 
 
 def save_model(fit: FittedModel, path: str | os.PathLike[str]) -> None:

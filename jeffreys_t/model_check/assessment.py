@@ -8,14 +8,14 @@ import numpy as np
 
 from jeffreys_t import priors
 from jeffreys_t.design.collinearity import has_constant_in_span
-from jeffreys_t.families import Normal
 from jeffreys_t.guard import ProprietyReport, TauPrior, assess_propriety
 from jeffreys_t.guard.rank import decompose_rank
 from jeffreys_t.model_check.extraction import NuPriorTails
 from jeffreys_t.model_check.graph_analysis import OutsideTheoryError
 from jeffreys_t.model_check.level_scales import assess_level_scales, embed_report, find_level_tails
 from jeffreys_t.model_check.tail_behavior import CoefficientPrior, TailBehavior
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.specification.families import Normal
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 _INFINITE_MASS_AT_SMALL_NU = "the prior on ν has infinite mass near 0"

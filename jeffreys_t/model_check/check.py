@@ -8,7 +8,6 @@ import pymc as pm
 from pytensor.graph import Variable
 
 from jeffreys_t import priors
-from jeffreys_t.families import build_family
 from jeffreys_t.guard import ProprietyReport
 from jeffreys_t.model_check.assessment import ExtractedRegression, assess_regression
 from jeffreys_t.model_check.extraction import (
@@ -22,7 +21,8 @@ from jeffreys_t.model_check.extraction import (
 from jeffreys_t.model_check.graph_analysis import ModelGraph, OutsideTheoryError
 from jeffreys_t.model_check.mean_extraction import MeanGraph
 from jeffreys_t.model_check.tail_behavior import PositiveVariables, TailBehavior
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.specification.families import build_family
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.progress import track_progress
 from jeffreys_t.utils.typing import FloatArray

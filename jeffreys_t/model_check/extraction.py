@@ -30,7 +30,7 @@ from jeffreys_t.model_check.tail_behavior import (
     has_proper_prior,
 )
 from jeffreys_t.numerics.student_t import NORMAL_NU
-from jeffreys_t.observations import LEFT, RIGHT, Observations
+from jeffreys_t.specification.observations import LEFT, RIGHT, Observations
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.typing import FloatArray
 

@@ -18,7 +18,7 @@ from jeffreys_t.model_check.extraction import NuPriorTails
 from jeffreys_t.model_check.graph_analysis import OutsideTheoryError
 from jeffreys_t.model_check.tail_behavior import TailBehavior
 from jeffreys_t.priors import ContinuousPrior
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.typing import BoolArray, FloatArray
 

@@ -18,7 +18,6 @@ from scipy import sparse
 
 from jeffreys_t.distributions.group_covariance import GroupCovariance
 from jeffreys_t.distributions.group_effects import GroupEffectsRV
-from jeffreys_t.group_terms import GroupTerm
 from jeffreys_t.model_check.column_probes import probe_columns
 from jeffreys_t.model_check.graph_analysis import (
     FunctionalForm,
@@ -35,6 +34,7 @@ from jeffreys_t.model_check.tail_behavior import (
     evaluate_parameters,
     is_positive_variable,
 )
+from jeffreys_t.specification.group_terms import GroupTerm
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 # Scales are probed near exp(± this), where an added constant or a second power would dominate.

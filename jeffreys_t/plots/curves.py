@@ -9,10 +9,10 @@ import pandas as pd
 
 from jeffreys_t.design import NewRows
 from jeffreys_t.fitted_model import FittedModel
-from jeffreys_t.group_terms import GroupTerm
 from jeffreys_t.numerics.indicators import combine_codes
-from jeffreys_t.observations import Observations
 from jeffreys_t.plots.predictor_axis import PredictorAxis, convert_coordinates
+from jeffreys_t.specification.group_terms import GroupTerm
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.stats.grid_columns import GridColumns
 from jeffreys_t.stats.marginal_effects import estimate_marginal_means
 from jeffreys_t.stats.nesting import find_first_rows

@@ -8,9 +8,9 @@ from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.guard import format_nu_min
 from jeffreys_t.plots import utils
 from jeffreys_t.plots.utils import DATA_COLOR, HIGHLIGHT_COLOR, MODEL_COLOR
-from jeffreys_t.prior_normalization import compute_log_mass, is_normalizable
 from jeffreys_t.priors import ContinuousPrior
-from jeffreys_t.regression_spec import TruncatedNuPrior
+from jeffreys_t.specification.prior_normalization import compute_log_mass, is_normalizable
+from jeffreys_t.specification.regression_spec import TruncatedNuPrior
 from jeffreys_t.utils.typing import FloatArray
 
 if TYPE_CHECKING:

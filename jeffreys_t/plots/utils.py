@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import special
 
 from jeffreys_t.fitted_model import FittedModel
-from jeffreys_t.observations import LEFT, RIGHT
+from jeffreys_t.specification.observations import LEFT, RIGHT
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 if TYPE_CHECKING:

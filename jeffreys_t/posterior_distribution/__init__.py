@@ -1,9 +1,9 @@
 """The posterior of a fit as the statistics query it: in closed form, or from draws."""
 
-from jeffreys_t.draws import Draws
 from jeffreys_t.posterior_distribution.conjugate import ConjugateDistribution
 from jeffreys_t.posterior_distribution.sampled import PosteriorDistribution
 from jeffreys_t.regression import Regression
+from jeffreys_t.sampling.draws import Draws
 
 __all__ = ["PosteriorDistribution", "build_distribution"]
 

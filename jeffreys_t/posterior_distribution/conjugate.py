@@ -9,8 +9,6 @@ from itertools import pairwise
 import numpy as np
 from scipy import special
 
-from jeffreys_t.conjugate import NormalPosterior
-from jeffreys_t.families import Normal
 from jeffreys_t.numerics import student_t
 from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.numerics.row_statistics import map_row_chunks
@@ -25,6 +23,8 @@ from jeffreys_t.posterior_distribution.expression import (
 )
 from jeffreys_t.posterior_distribution.location_scale import Rows, compute_sqrt_weights
 from jeffreys_t.posterior_distribution.sampled import PosteriorDistribution
+from jeffreys_t.sampling.conjugate import NormalPosterior
+from jeffreys_t.specification.families import Normal
 from jeffreys_t.utils.typing import FloatArray
 
 _SIGMA = LinearForm({Parameter("sigma"): 1.0})

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from jeffreys_t.draws import Draws
-from jeffreys_t.families import Family
+from jeffreys_t.sampling.draws import Draws
+from jeffreys_t.specification.families import Family
 from jeffreys_t.utils.typing import FloatArray
 
 type Expression = LinearForm | Operation

@@ -11,13 +11,13 @@ from functools import cached_property
 import numpy as np
 
 from jeffreys_t.design import NewRows
-from jeffreys_t.draws import Draws
-from jeffreys_t.families import Shape
-from jeffreys_t.group_terms import GroupTerm, iter_covariance_roots
 from jeffreys_t.numerics.factor_design import multiply_rows
 from jeffreys_t.numerics.simd_math import compute_exp
-from jeffreys_t.observations import Observations
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.sampling.draws import Draws
+from jeffreys_t.specification.families import Shape
+from jeffreys_t.specification.group_terms import GroupTerm, iter_covariance_roots
+from jeffreys_t.specification.observations import Observations
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 type Rows = Observations | NewRows

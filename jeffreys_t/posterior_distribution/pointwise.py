@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jeffreys_t.families import Family, Shape
 from jeffreys_t.numerics.row_statistics import map_row_chunks
-from jeffreys_t.observations import Observations
 from jeffreys_t.posterior_distribution.location_scale import LocationScale, Selection
+from jeffreys_t.specification.families import Family, Shape
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.typing import FloatArray
 
 

@@ -13,9 +13,6 @@ from functools import cached_property
 import numpy as np
 from scipy import special
 
-from jeffreys_t.conjugate import NormalPosterior
-from jeffreys_t.draws import Draws
-from jeffreys_t.families import Normal
 from jeffreys_t.numerics.row_statistics import (
     compute_log_mean_exp,
     compute_row_quantiles,
@@ -31,6 +28,9 @@ from jeffreys_t.posterior_distribution.location_scale import (
     compute_sqrt_weights,
 )
 from jeffreys_t.regression import Regression
+from jeffreys_t.sampling.conjugate import NormalPosterior
+from jeffreys_t.sampling.draws import Draws
+from jeffreys_t.specification.families import Normal
 from jeffreys_t.utils.typing import FloatArray
 
 _QUANTILES_PER_CHUNK = 10

@@ -14,9 +14,9 @@ from jeffreys_t.plots.nu import plot_nu
 from jeffreys_t.plots.regression import plot_regression
 from jeffreys_t.plots.survival import plot_survival
 from jeffreys_t.priors import Prior
-from jeffreys_t.regression_spec import NuMin
 from jeffreys_t.results.formatting import format_html, format_text
 from jeffreys_t.results.sensitivity import Sensitivity, run_sensitivity_analysis
+from jeffreys_t.specification.regression_spec import NuMin
 from jeffreys_t.stats.assumptions import check_assumptions
 from jeffreys_t.stats.hypothesis import compute_contrast, compute_probability, summarize_expression
 from jeffreys_t.stats.loo import compute_loo

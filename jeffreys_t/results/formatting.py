@@ -9,10 +9,10 @@ import pandas as pd
 
 from jeffreys_t import priors
 from jeffreys_t.design.formula import format_term
-from jeffreys_t.families import Normal
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.guard import format_nu_min
-from jeffreys_t.observations import LEFT, RIGHT
+from jeffreys_t.specification.families import Normal
+from jeffreys_t.specification.observations import LEFT, RIGHT
 from jeffreys_t.stats.assumptions import check_assumptions
 from jeffreys_t.stats.expressions import ParameterLabels
 from jeffreys_t.stats.summary import summarize_posterior

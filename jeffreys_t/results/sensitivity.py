@@ -16,9 +16,9 @@ from jeffreys_t.guard import format_nu_min
 from jeffreys_t.plots.forest import plot_sensitivity
 from jeffreys_t.priors import BY_NAME, Independence, JeffreysRule, Prior, resolve
 from jeffreys_t.regression import Regression
-from jeffreys_t.regression_spec import NuMin, TruncatedNuPrior
 from jeffreys_t.results.formatting import LINE_WIDTH, disable_mathjax
 from jeffreys_t.sampling.settings import SamplerSettings
+from jeffreys_t.specification.regression_spec import NuMin, TruncatedNuPrior
 from jeffreys_t.stats.seeds import create_refit_rng
 from jeffreys_t.stats.summary import summarize_posterior
 from jeffreys_t.utils.progress import show_progress_bar, track_progress

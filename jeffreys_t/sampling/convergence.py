@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jeffreys_t.draws import Draws
+from jeffreys_t.sampling.draws import Draws
 
 REFERENCE_DRAW_COUNT = 4000
 _MIN_ESS, _MAX_RHAT_EXCESS = 400, 0.01

@@ -10,9 +10,6 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from jeffreys_t.families import has_t_likelihood
-from jeffreys_t.observations import Observations
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.approximation import LaplaceApproximation
 from jeffreys_t.sampling.bridge_sampling import estimate_log_constant
 from jeffreys_t.sampling.convergence import compute_run_length_factor
@@ -37,6 +34,9 @@ from jeffreys_t.sampling.modes.search import MAX_MODES, Mode, count_separated_mo
 from jeffreys_t.sampling.nuts import SamplerConfiguration, run_nuts
 from jeffreys_t.sampling.reparameterization.transformed_posterior import TransformedPosterior
 from jeffreys_t.sampling.settings import SamplerSettings
+from jeffreys_t.specification.families import has_t_likelihood
+from jeffreys_t.specification.observations import Observations
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.blas import limit_blas_threads
 from jeffreys_t.utils.typing import FloatArray
 

@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from jeffreys_t.families import has_t_likelihood
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.approximation import LaplaceApproximation
 from jeffreys_t.sampling.dense_sampler import DenseSampler
 from jeffreys_t.sampling.factors.chains import FACTOR_BUDGET, FactorChains
 from jeffreys_t.sampling.method import Method
 from jeffreys_t.sampling.settings import SamplerSettings
+from jeffreys_t.specification.families import has_t_likelihood
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import FloatArray
 
 _MIN_RESIDUAL_DF = 30

@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.approximation import GroupApproximation
 from jeffreys_t.sampling.groups.modes import GroupMode, find_group_modes
 from jeffreys_t.sampling.groups.runs import list_group_methods
 from jeffreys_t.sampling.method import MIN_REPORTED_MODE_MASS, Method
 from jeffreys_t.sampling.settings import SamplerSettings
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.blas import limit_blas_threads
 from jeffreys_t.utils.typing import FloatArray
 

@@ -15,11 +15,11 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from jeffreys_t.numerics.least_squares import iter_row_slices
-from jeffreys_t.prior_normalization import ASINH_LOG_EXCESS_RANGE
 from jeffreys_t.sampling.density.prior_table import evaluate_log_prior, tabulate_prior
 from jeffreys_t.sampling.density.target import TargetDensity
 from jeffreys_t.sampling.method import Budget, SamplingResult, build_draws
 from jeffreys_t.sampling.settings import SamplerSettings
+from jeffreys_t.specification.prior_normalization import ASINH_LOG_EXCESS_RANGE
 from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jeffreys_t.draws import Draws, MethodName
 from jeffreys_t.sampling.convergence import REFERENCE_DRAW_COUNT
 from jeffreys_t.sampling.density.target import TargetDensity
+from jeffreys_t.sampling.draws import Draws, MethodName
 from jeffreys_t.sampling.settings import SamplerSettings
 from jeffreys_t.utils.typing import FloatArray
 

@@ -8,18 +8,18 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from jeffreys_t.conjugate import NormalPosterior
-from jeffreys_t.draws import Draws
-from jeffreys_t.observations import Observations
-from jeffreys_t.prior_normalization import check_integrable
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.approximation import LaplaceApproximation
+from jeffreys_t.sampling.conjugate import NormalPosterior
 from jeffreys_t.sampling.dense_sampler import DenseSampler
+from jeffreys_t.sampling.draws import Draws
 from jeffreys_t.sampling.driver import run_methods, warn_if_unreliable
 from jeffreys_t.sampling.factor_sampler import FactorSampler, has_large_factor
 from jeffreys_t.sampling.group_sampler import GroupSampler
 from jeffreys_t.sampling.method import Method
 from jeffreys_t.sampling.settings import SamplerSettings
+from jeffreys_t.specification.observations import Observations
+from jeffreys_t.specification.prior_normalization import check_integrable
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.blas import limit_blas_threads
 from jeffreys_t.utils.typing import FloatArray
 

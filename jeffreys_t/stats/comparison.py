@@ -12,9 +12,9 @@ import pandas as pd
 
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.guard import format_nu_min
-from jeffreys_t.prior_normalization import is_normalizable
 from jeffreys_t.priors import ContinuousPrior
-from jeffreys_t.regression_spec import TruncatedNuPrior
+from jeffreys_t.specification.prior_normalization import is_normalizable
+from jeffreys_t.specification.regression_spec import TruncatedNuPrior
 from jeffreys_t.stats.loo import build_elpd_data, compute_pointwise_loo, find_defined_rows
 from jeffreys_t.stats.response_transform import (
     LogTransform,

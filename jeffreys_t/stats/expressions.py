@@ -26,7 +26,7 @@ from jeffreys_t.posterior_distribution.expression import (
     apply_function,
     compare_with_zero,
 )
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.messages import format_list, suggest_name
 
 # These never denote a term, even in a fit that lacks the parameter.

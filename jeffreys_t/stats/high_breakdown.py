@@ -12,8 +12,8 @@ from jeffreys_t.numerics.least_squares import (
     compute_leverages,
     invert_upper,
 )
-from jeffreys_t.observations import Observations
 from jeffreys_t.posterior_distribution.pointwise import find_shortest_residual
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.typing import BoolArray, FloatArray
 
 NORMAL_MAD = special.ndtri(0.75)  # The median absolute deviation of a standard normal.

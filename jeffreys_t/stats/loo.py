@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy import special
 
-from jeffreys_t.conjugate import NormalPosterior
 from jeffreys_t.design.coordinates import build_obs_coordinate
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.guard import ProprietyReport, assess_propriety
 from jeffreys_t.numerics.student_t import compute_log_density
-from jeffreys_t.observations import LEFT, RIGHT, Observations
 from jeffreys_t.posterior_distribution.location_scale import LocationScale
+from jeffreys_t.sampling.conjugate import NormalPosterior
 from jeffreys_t.sampling.settings import SamplerSettings
+from jeffreys_t.specification.observations import LEFT, RIGHT, Observations
 from jeffreys_t.stats.level_integration import LevelIntegrator
 from jeffreys_t.stats.outliers import compute_hat_values
 from jeffreys_t.stats.psis import (

@@ -17,13 +17,13 @@ from scipy import sparse
 
 from jeffreys_t.design import LinearPredictor
 from jeffreys_t.design.formula import Term
-from jeffreys_t.families import check_median_coefficients
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.numerics.differentiation import differentiate_rows
 from jeffreys_t.numerics.indicators import combine_codes
 from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.numerics.row_statistics import map_row_chunks
 from jeffreys_t.posterior_distribution.location_scale import Selection
+from jeffreys_t.specification.families import check_median_coefficients
 from jeffreys_t.stats.grid_columns import GridColumns
 from jeffreys_t.stats.reference_grid import (
     BLOCK_SIZE,

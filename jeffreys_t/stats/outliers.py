@@ -9,9 +9,9 @@ from scipy import special
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.numerics.factor_design import FactorDesign
 from jeffreys_t.numerics.row_statistics import compute_row_medians, map_row_chunks
-from jeffreys_t.observations import Observations
 from jeffreys_t.posterior_distribution.location_scale import LocationScale
 from jeffreys_t.posterior_distribution.pointwise import StandardizedResiduals, map_residuals
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.stats.high_breakdown import NORMAL_MAD, compute_outlier_tail, detect_outliers
 from jeffreys_t.stats.psis import (
     estimate_psis_loo,

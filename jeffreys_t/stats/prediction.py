@@ -13,7 +13,6 @@ from jeffreys_t.design.coordinates import build_obs_coordinate
 from jeffreys_t.design.limits import MAX_CELLS
 from jeffreys_t.design.row_arguments import read_row_argument
 from jeffreys_t.design.table import Table, is_frame, read_frame
-from jeffreys_t.families import Normal, StudentT
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.numerics.row_statistics import map_row_chunks
@@ -21,6 +20,7 @@ from jeffreys_t.posterior_distribution import PosteriorDistribution
 from jeffreys_t.posterior_distribution.location_scale import LocationScale, Rows, get_offset
 from jeffreys_t.posterior_distribution.pointwise import compute_residuals
 from jeffreys_t.priors import ContinuousPrior
+from jeffreys_t.specification.families import Normal, StudentT
 from jeffreys_t.stats.response_transform import (
     LogTransform,
     ResponseTransform,

@@ -9,10 +9,10 @@ import math
 import numpy as np
 from scipy import special
 
-from jeffreys_t.draws import Draws
 from jeffreys_t.numerics.simd_math import fill_exp
 from jeffreys_t.posterior_distribution.location_scale import LocationScale
 from jeffreys_t.posterior_distribution.pointwise import map_residuals
+from jeffreys_t.sampling.draws import Draws
 from jeffreys_t.utils.jit import compile_kernel, compile_simd
 from jeffreys_t.utils.typing import FloatArray
 

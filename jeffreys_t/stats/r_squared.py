@@ -10,7 +10,7 @@ from scipy import special
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.numerics.factor_design import FactorDesign
 from jeffreys_t.numerics.least_squares import iter_row_slices
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.typing import FloatArray
 from jeffreys_t.utils.validation import check_choice, get_interval_probabilities
 

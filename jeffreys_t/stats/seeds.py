@@ -5,8 +5,8 @@ import zlib
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jeffreys_t.draws import Draws
 from jeffreys_t.priors import ContinuousPrior, DiscretePrior, Prior
+from jeffreys_t.sampling.draws import Draws
 from jeffreys_t.utils.typing import Seed
 
 _PROBE_NU_EXCESSES = np.array([0.7, 3.1, 17.0])

@@ -10,18 +10,18 @@ import pandas as pd
 from scipy import special
 from scipy.linalg import solve_triangular
 
-from jeffreys_t.draws import Draws
-from jeffreys_t.families import StudentT
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.numerics.diagnostics import compute_diagnostics
 from jeffreys_t.numerics.factor_design import FactorDesign
 from jeffreys_t.numerics.least_squares import compute_r_factor
 from jeffreys_t.numerics.multivariate_t import fit_multivariate_t
-from jeffreys_t.prior_normalization import is_normalizable
 from jeffreys_t.priors import ContinuousPrior
 from jeffreys_t.regression import Regression
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.sampling.draws import Draws
 from jeffreys_t.sampling.settings import SamplerSettings
+from jeffreys_t.specification.families import StudentT
+from jeffreys_t.specification.prior_normalization import is_normalizable
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.stats.seeds import create_refit_rng
 from jeffreys_t.stats.term_spaces import TermHypothesis, TermSpaces, list_hypotheses
 from jeffreys_t.stats.term_table import TermTable

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jeffreys_t as jt
 from jeffreys_t.design import build_design
-from jeffreys_t.group_terms import build_group_design
+from jeffreys_t.specification.group_terms import build_group_design
 
 
 def build_terms(right_side, data, **options):

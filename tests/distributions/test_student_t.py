@@ -6,7 +6,7 @@ import pytest
 from pymc.logprob.utils import ParameterValueError
 from scipy import special, stats
 
-from jeffreys_t.models import student_t_logcdf
+from jeffreys_t.builders import student_t_logcdf
 from tests.numerics.test_interval_probability import compute_reference_logcdf
 
 Z, NU = np.array([-1e9, -30, -0.4, 2.5, 1e3]), np.array([0.05, 4, 1e12])

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jeffreys_t.design import build_design
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.observations import Observations
 from tests.datasets import load
 
 STACKLOSS = "datasets/stackloss", "stack_loss ~ Air_Flow + Water_Temp + Acid_Conc_"

@@ -7,11 +7,11 @@ import pytest
 
 from jeffreys_t import priors
 from jeffreys_t.design import build_design
-from jeffreys_t.families import FAMILIES, StudentT, resolve_family
 from jeffreys_t.guard import assess_propriety, assessment
 from jeffreys_t.guard.findings import Singularity
 from jeffreys_t.guard.rule import ProprietyRule
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.specification.families import FAMILIES, StudentT, resolve_family
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from tests.guard.cases import build_observations, simulate_continuous
 
 

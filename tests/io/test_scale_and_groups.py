@@ -11,9 +11,9 @@ from numpy.testing import assert_array_equal
 
 import jeffreys_t as jt
 from jeffreys_t.design import build_design
-from jeffreys_t.draws import Draws
 from jeffreys_t.io.design import deserialize_design, serialize_design
 from jeffreys_t.regression import prepare_regression
+from jeffreys_t.sampling.draws import Draws
 
 
 @pytest.fixture

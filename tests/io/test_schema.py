@@ -8,9 +8,9 @@ import pytest
 import xarray as xr
 
 import jeffreys_t as jt
-from jeffreys_t.draws import Draws
 from jeffreys_t.io import schema, storage
-from jeffreys_t.observations import Observations
+from jeffreys_t.sampling.draws import Draws
+from jeffreys_t.specification.observations import Observations
 from tests.io.data.version_1.generate import FIXTURE_DIRECTORY
 
 DRAWS_METHODS = {name: vars(Draws)[name] for name in ("__getitem__", "shape")}

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
 import jeffreys_t as jt
-from jeffreys_t.draws import Draws
 from jeffreys_t.posterior_distribution.location_scale import LocationScale
 from jeffreys_t.posterior_distribution.pointwise import compute_residuals
+from jeffreys_t.sampling.draws import Draws
 from jeffreys_t.stats.psis import compute_k_threshold, compute_smoothed_loo
 from tests.example_fits import FAST_OPTIONS, FIT_OPTIONS, build_frame, get_example_fit, get_nu_draws
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from jeffreys_t.design import build_design
-from jeffreys_t.families import resolve_family
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.specification.families import resolve_family
+from jeffreys_t.specification.regression_spec import RegressionSpec
 
 
 def build_extended_spec(

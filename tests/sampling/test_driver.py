@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jeffreys_t as jt
-from jeffreys_t.draws import Draws
+from jeffreys_t.sampling.draws import Draws
 from jeffreys_t.sampling.driver import run_methods, warn_if_unreliable
 from jeffreys_t.sampling.method import Method, SamplingResult
 

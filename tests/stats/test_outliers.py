@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jeffreys_t as jt
-from jeffreys_t.draws import Draws
+from jeffreys_t.sampling.draws import Draws
 from jeffreys_t.stats.outliers import tabulate_influence
 from tests.datasets import load
 from tests.example_fits import FAST_OPTIONS, FIT_OPTIONS, build_frame, get_example_fit

@@ -6,7 +6,7 @@ import numpy as np
 from pandas.testing import assert_frame_equal
 
 import jeffreys_t as jt
-from jeffreys_t.draws import Draws
+from jeffreys_t.sampling.draws import Draws
 from jeffreys_t.stats.seeds import create_prediction_rng, create_refit_rng
 from tests.example_fits import get_example_fit
 

@@ -15,7 +15,7 @@ from jeffreys_t.guard.exact_fit.points import PointRows
 from jeffreys_t.guard.exact_fit.ties import Tie, TieSearch, is_enumerable, sort_by_size
 from jeffreys_t.guard.findings import EMPTY_INDICES, Singularity
 from jeffreys_t.guard.rank import RankDecomposition, decompose_rank
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.typing import IndexArray
 
 THRESHOLD_TOLERANCE = 1e-12  # Thresholds are ratios of small numbers, so closer values are equal.

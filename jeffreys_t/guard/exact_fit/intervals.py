@@ -13,7 +13,7 @@ from jeffreys_t.guard.exact_fit.subspace import AffineSubspace, Table
 from jeffreys_t.guard.rank import RankDecomposition, subsample_indices
 from jeffreys_t.numerics.indicators import find_first_rows
 from jeffreys_t.numerics.least_squares import update_r_factor
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 # Budgets count operations, not time, so that a verdict is the same on every machine.

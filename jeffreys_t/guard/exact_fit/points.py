@@ -10,7 +10,7 @@ from jeffreys_t.guard.exact_fit.subspace import Table
 from jeffreys_t.guard.rank import RankDecomposition
 from jeffreys_t.numerics.factor_design import FactorDesign
 from jeffreys_t.numerics.least_squares import iter_row_slices
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _MAX_SORT_COLUMNS = 8

@@ -12,7 +12,7 @@ from jeffreys_t.guard.exact_fit.standardization import Standardizer
 from jeffreys_t.guard.exact_fit.subspace import Table
 from jeffreys_t.guard.rank import RankDecomposition, decompose_rank
 from jeffreys_t.numerics.indicators import find_factors, find_first_rows
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 _MAX_SORT_COLUMNS = 4

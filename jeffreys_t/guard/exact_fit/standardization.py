@@ -9,7 +9,7 @@ from jeffreys_t.guard.precision import ULPS, compute_means, estimate_inherited_e
 from jeffreys_t.guard.rank import RankDecomposition, decompose_rank, subsample_indices
 from jeffreys_t.numerics.factor_design import FactorDesign
 from jeffreys_t.numerics.least_squares import iter_row_slices
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _MAX_DECIMAL_DIGITS = 13

@@ -11,7 +11,7 @@ from jeffreys_t.guard.exact_fit.standardization import Standardizer
 from jeffreys_t.guard.findings import Singularity
 from jeffreys_t.guard.rank import RankDecomposition, select_greedy_basis
 from jeffreys_t.guard.scale_model.scale_space import whiten_columns
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _DIRECTION_TOLERANCE = 1e-9  # Relative to max |v|.

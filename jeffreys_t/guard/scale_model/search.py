@@ -17,7 +17,7 @@ from jeffreys_t.guard.rank import decompose_rank, project_rows
 from jeffreys_t.guard.scale_model.directions import DirectionEvaluator
 from jeffreys_t.guard.scale_model.linear_program import MAX_EXACT_ROW_COUNT, optimize_direction
 from jeffreys_t.guard.scale_model.scale_space import ScaleSpace, split_levels
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 MAX_UNION_LEVEL_COUNT = 4  # Every union of this many levels is searched.

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jeffreys_t.numerics.least_squares import solve_least_squares
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 

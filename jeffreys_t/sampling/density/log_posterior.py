@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numba import carray
 
-from jeffreys_t.families import Family, get_row_kernel
 from jeffreys_t.numerics.linear_algebra import add_multiple
 from jeffreys_t.numerics.row_kernel import (
     CACHE,
@@ -26,7 +25,6 @@ from jeffreys_t.numerics.row_kernel import (
     SKEW,
     split_block,
 )
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.density.blocks import (
     add_column_products,
     apply_exp,
@@ -46,6 +44,8 @@ from jeffreys_t.sampling.density.callback import (
 )
 from jeffreys_t.sampling.density.layout import ParameterLayout, get_nu_lower, read_layout
 from jeffreys_t.sampling.density.prior_table import evaluate_log_prior, tabulate_prior
+from jeffreys_t.specification.families import Family, get_row_kernel
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import FloatArray
 
 _LOG_SKEW_PRIOR = -math.log(2)

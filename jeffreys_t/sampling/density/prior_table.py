@@ -9,8 +9,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from jeffreys_t.prior_normalization import ASINH_LOG_EXCESS_RANGE, compute_log_mass, is_normalizable
 from jeffreys_t.priors import ContinuousPrior, Prior
+from jeffreys_t.specification.prior_normalization import (
+    ASINH_LOG_EXCESS_RANGE,
+    compute_log_mass,
+    is_normalizable,
+)
 from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import FloatArray
 

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jeffreys_t.families import has_t_likelihood
 from jeffreys_t.numerics.least_squares import iter_row_slices, solve_least_squares
 from jeffreys_t.numerics.student_t import LOG_SQRT_TWO_PI
-from jeffreys_t.observations import Observations
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.density.blocks import choose_block_size, split_into_blocks
 from jeffreys_t.sampling.density.callback import CompiledCallback
 from jeffreys_t.sampling.density.layout import ParameterLayout, get_nu_lower, whiten_scale_design
 from jeffreys_t.sampling.density.log_posterior import GlobalTerms, RowGroup, build_log_posterior
+from jeffreys_t.specification.families import has_t_likelihood
+from jeffreys_t.specification.observations import Observations
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 # With one residual degree of freedom and nu_min=0, σ itself would underflow at times.

@@ -6,7 +6,7 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from jeffreys_t.draws import Draws
+from jeffreys_t.sampling.draws import Draws
 from jeffreys_t.sampling.factors.initialization import FactorMode
 from jeffreys_t.sampling.gibbs.chains import Chain, GibbsChains
 from jeffreys_t.sampling.gibbs.hamiltonian import Metric

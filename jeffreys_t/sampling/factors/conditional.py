@@ -6,7 +6,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.density.blocks import choose_block_size, split_into_blocks
 from jeffreys_t.sampling.density.callback import CompiledCallback
 from jeffreys_t.sampling.density.log_posterior import RowGroup, build_log_posterior
@@ -14,6 +13,7 @@ from jeffreys_t.sampling.density.target import Rows, TargetDensity
 from jeffreys_t.sampling.factors.design import LevelDesign
 from jeffreys_t.sampling.gibbs.level_conditionals import Levels
 from jeffreys_t.sampling.gibbs.level_step import LevelRows
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _MIN_LATENT_WEIGHT = 1e-8  # A smaller one could make the dense columns numerically dependent.

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from jeffreys_t.numerics.indicators import Factor, find_constant_combination
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.typing import BoolArray, FloatArray
 
 _MIN_SPARSE_LEVELS = 20  # A smaller factor is cheaper as dense columns.

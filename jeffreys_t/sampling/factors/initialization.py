@@ -11,8 +11,6 @@ from functools import cached_property
 
 import numpy as np
 
-from jeffreys_t.observations import Observations
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.density.target import TargetDensity
 from jeffreys_t.sampling.factors.conditional import ConditionalTarget, State
 from jeffreys_t.sampling.factors.design import LevelDesign
@@ -37,6 +35,8 @@ from jeffreys_t.sampling.modes.search import (
     is_near_any,
 )
 from jeffreys_t.sampling.modes.subsample import Subsample
+from jeffreys_t.specification.observations import Observations
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import BoolArray, FloatArray
 
 _INITIAL_NU, _MAX_INITIAL_NU = 4.0, 30.0

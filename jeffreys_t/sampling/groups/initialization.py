@@ -8,7 +8,6 @@ import numpy as np
 from scipy import linalg, sparse
 
 from jeffreys_t.numerics.least_squares import compute_r_factor, invert_upper
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.density.layout import get_nu_lower
 from jeffreys_t.sampling.groups.layout import DIAGONAL
 from jeffreys_t.sampling.groups.maximization import GroupPoint, compute_mean_vector
@@ -16,6 +15,7 @@ from jeffreys_t.sampling.groups.normal_approximation import RowApproximation, bu
 from jeffreys_t.sampling.groups.target import GroupTarget
 from jeffreys_t.sampling.modes.differences import iter_difference_maxima, take_differences
 from jeffreys_t.sampling.modes.search import find_local_maxima
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 _INITIAL_NU = 4.0

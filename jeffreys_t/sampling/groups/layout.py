@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jeffreys_t.group_terms import GroupTerm
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.density.layout import ParameterLayout
+from jeffreys_t.specification.group_terms import GroupTerm
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.jit import compile_kernel
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 

@@ -11,9 +11,7 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from jeffreys_t.group_terms import build_group_design
 from jeffreys_t.numerics.multivariate_t import fit_multivariate_t
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.groups.initialization import (
     Proposal,
     convert_proposal,
@@ -27,6 +25,8 @@ from jeffreys_t.sampling.groups.target import GroupTarget
 from jeffreys_t.sampling.groups.transformed import TransformedGroupPosterior
 from jeffreys_t.sampling.modes.search import OVERFLOW_MESSAGE
 from jeffreys_t.sampling.reparameterization.warp_u import build_component
+from jeffreys_t.specification.group_terms import build_group_design
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 MAX_GROUP_MODES = 4

@@ -8,16 +8,16 @@ from itertools import chain
 import numpy as np
 from scipy.special import softmax
 
-from jeffreys_t.draws import Draws
-from jeffreys_t.group_terms import GroupTerm
 from jeffreys_t.sampling.bridge_sampling import estimate_log_constant
 from jeffreys_t.sampling.convergence import compute_run_length_factor
+from jeffreys_t.sampling.draws import Draws
 from jeffreys_t.sampling.driver import run_methods
 from jeffreys_t.sampling.groups.modes import GroupMode, split_into_components
 from jeffreys_t.sampling.groups.transformed import TransformedGroupPosterior
 from jeffreys_t.sampling.method import MIN_REPORTED_MODE_MASS, Budget, Method, SamplingResult
 from jeffreys_t.sampling.nuts import NutsRun, SamplerConfiguration
 from jeffreys_t.sampling.settings import SamplerSettings
+from jeffreys_t.specification.group_terms import GroupTerm
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 

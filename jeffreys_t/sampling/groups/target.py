@@ -7,10 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jeffreys_t.group_terms import flatten_roots, split_covariance_roots
 from jeffreys_t.numerics.least_squares import compute_r_factor, invert_upper
-from jeffreys_t.observations import Observations
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.density.blocks import choose_block_size, split_into_blocks
 from jeffreys_t.sampling.density.callback import CompiledCallback
 from jeffreys_t.sampling.density.layout import get_nu_lower, whiten_scale_design
@@ -26,6 +23,9 @@ from jeffreys_t.sampling.groups.log_posterior import (
     PosteriorArguments,
     evaluate_log_posterior,
 )
+from jeffreys_t.specification.group_terms import flatten_roots, split_covariance_roots
+from jeffreys_t.specification.observations import Observations
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 
 

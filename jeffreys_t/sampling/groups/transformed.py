@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from jeffreys_t.draws import Draws
 from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.sampling.density.callback import CompiledCallback
+from jeffreys_t.sampling.draws import Draws
 from jeffreys_t.sampling.groups.hyperparameters import HyperparameterMap, fit_hyperparameter_map
 from jeffreys_t.sampling.groups.normal_approximation import (
     build_transport_map,

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jeffreys_t.families import StudentT
-from jeffreys_t.observations import Observations
 from jeffreys_t.priors import Fixed, Independence
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.modes.search import find_local_maxima
+from jeffreys_t.specification.families import StudentT
+from jeffreys_t.specification.observations import Observations
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import BoolArray, FloatArray
 
 # A mode that fits half of the rows fits a quarter of the pairs, and may show only at a small ν.

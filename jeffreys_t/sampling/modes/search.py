@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.density.target import TargetDensity
 from jeffreys_t.sampling.modes.initialization import LazyPoint, iter_initial_points, iter_restarts
 from jeffreys_t.sampling.modes.laplace import ModeApproximation, approximate_mode
 from jeffreys_t.sampling.modes.lbfgs import evaluate_objective, maximize_objective
 from jeffreys_t.sampling.modes.subsample import InitialPoint, QRFactors, Subsample
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.threads import map_in_threads
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 

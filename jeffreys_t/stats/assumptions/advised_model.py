@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from jeffreys_t.families import build_family
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.guard import assess_propriety
 from jeffreys_t.priors import Prior
 from jeffreys_t.regression import Regression
+from jeffreys_t.specification.families import build_family
 
 
 class AdvisedModel:

@@ -15,11 +15,11 @@ import numpy as np
 from scipy import special
 
 from jeffreys_t.design.formula import Atom
-from jeffreys_t.draws import Draws
 from jeffreys_t.fitted_model import FittedModel
-from jeffreys_t.observations import Observations
 from jeffreys_t.posterior_distribution.location_scale import LocationScale
 from jeffreys_t.posterior_distribution.pointwise import compute_residuals
+from jeffreys_t.sampling.draws import Draws
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.messages import quote_name
 from jeffreys_t.utils.typing import FloatArray, IndexArray
 

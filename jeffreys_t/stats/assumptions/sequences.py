@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jeffreys_t.fitted_model import FittedModel
-from jeffreys_t.observations import LEFT, RIGHT
+from jeffreys_t.specification.observations import LEFT, RIGHT
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 _MAX_FACTOR_COUNT, _MAX_TIME_COUNT = 3, 2  # The latter is for each factor.

@@ -10,7 +10,7 @@ from scipy import sparse
 from jeffreys_t.design.allowlist import ALLOWLIST
 from jeffreys_t.design.formula import INTERCEPT
 from jeffreys_t.fitted_model import FittedModel
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.stats.assumptions.sample import build_basis, quote_atom
 from jeffreys_t.utils.messages import quote_name
 from jeffreys_t.utils.typing import FloatArray, IndexArray

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 from jeffreys_t import priors
-from jeffreys_t.observations import LEFT, RIGHT
+from jeffreys_t.specification.observations import LEFT, RIGHT
 from tests.datasets import load
 from tests.guard.cases import AFFAIRS, build_observations, read_observations, simulate_continuous
 from tests.specs import assess_observations

@@ -9,12 +9,12 @@ import pytest
 
 import jeffreys_t as jt
 from jeffreys_t.design import build_design
-from jeffreys_t.families import StudentT
 from jeffreys_t.guard import assess_propriety
 from jeffreys_t.guard.exact_fit import projection
 from jeffreys_t.guard.groups import exact_fits
 from jeffreys_t.priors import Independence
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.specification.families import StudentT
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from tests.datasets import load
 from tests.guard.cases import count_max_exact_fit, reduce_rows
 

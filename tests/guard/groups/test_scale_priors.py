@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jeffreys_t.families import resolve_family
 from jeffreys_t.guard import TauPrior, assess_propriety
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.specification.families import resolve_family
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from tests.guard.cases import read_observations
 
 

@@ -9,8 +9,8 @@ from scipy import special, stats
 
 from jeffreys_t import priors
 from jeffreys_t.design import build_design
-from jeffreys_t.families import SkewT
 from jeffreys_t.guard import assess_propriety
+from jeffreys_t.specification.families import SkewT
 from tests.guard.cases import STACKLOSS, read_observations, simulate_continuous
 from tests.guard.scale_model.reference import (
     add_intercept,

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from pymc.model.transform.conditioning import remove_value_transforms
 from scipy import stats
 
+from jeffreys_t.builders import build_model
 from jeffreys_t.model_check.precision import compile_unoptimized
-from jeffreys_t.models import build_model
 from jeffreys_t.numerics.linear_algebra import factorize_approximately, factorize_qr
 from jeffreys_t.regression import prepare_regression
 

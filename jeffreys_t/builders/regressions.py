@@ -8,12 +8,12 @@ import numpy as np
 from pytensor.graph import Variable
 from pytensor.tensor import TensorVariable
 
+from jeffreys_t.builders.approximation import approximate_by_least_squares
+from jeffreys_t.builders.data import attach_design
+from jeffreys_t.builders.extensions import is_random, read_coefficient_priors, read_offset
+from jeffreys_t.builders.regression_model import RegressionModel
+from jeffreys_t.builders.variables import add_variables
 from jeffreys_t.guard import ImproperPosteriorError, ProprietyReport, assess_propriety
-from jeffreys_t.models.approximation import approximate_by_least_squares
-from jeffreys_t.models.data import attach_design
-from jeffreys_t.models.extensions import is_random, read_coefficient_priors, read_offset
-from jeffreys_t.models.regression_model import RegressionModel
-from jeffreys_t.models.variables import add_variables
 from jeffreys_t.regression import ModelOptions, Regression, prepare_regression
 from jeffreys_t.sampling.approximation import LaplaceApproximation
 from jeffreys_t.utils.progress import track_progress

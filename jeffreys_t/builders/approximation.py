@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import linalg
 
-from jeffreys_t.group_terms import list_correlation_labels
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.approximation import GroupApproximation, LaplaceApproximation
+from jeffreys_t.specification.group_terms import list_correlation_labels
+from jeffreys_t.specification.regression_spec import RegressionSpec
 
 _RIDGE = 1e-6  # It is relative to a column's norm, and leaves unidentified directions wide.
 _INITIAL_NU_EXCESS = 4.0

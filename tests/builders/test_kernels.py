@@ -6,10 +6,10 @@ import pytest
 from pymc.model.transform.conditioning import remove_value_transforms
 from scipy import linalg, optimize
 
+from jeffreys_t.builders import build_model
 from jeffreys_t.design.coordinates import list_coordinates
 from jeffreys_t.fitted_model import PARAMETER_DIMS
 from jeffreys_t.model_check.precision import compile_unoptimized
-from jeffreys_t.models import build_model
 from jeffreys_t.regression import prepare_regression
 from jeffreys_t.sampling.groups.target import GroupTarget
 

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from jeffreys_t.guard import NuMinEffect, ProprietyReport, compute_nu_margin, format_nu_min
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.posterior import Posterior
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import BoolArray, FloatArray
 from jeffreys_t.utils.validation import get_interval_probabilities
 from jeffreys_t.utils.warnings import warn_caller

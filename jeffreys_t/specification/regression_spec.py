@@ -7,10 +7,10 @@ from typing import Literal, Self
 
 import numpy as np
 
-from jeffreys_t.families import Family
 from jeffreys_t.numerics.student_t import NORMAL_NU
-from jeffreys_t.observations import Observations
 from jeffreys_t.priors import DiscretePrior, Prior
+from jeffreys_t.specification.families import Family
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 type NuMin = float | Literal["auto"]

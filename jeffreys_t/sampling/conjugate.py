@@ -8,11 +8,11 @@ from typing import Self
 import numpy as np
 from scipy import sparse, special
 
-from jeffreys_t.draws import Draws
-from jeffreys_t.families import check_builtin_family
 from jeffreys_t.numerics.least_squares import iter_row_slices
 from jeffreys_t.numerics.student_t import LOG_SQRT_TWO_PI
-from jeffreys_t.regression_spec import RegressionSpec
+from jeffreys_t.sampling.draws import Draws
+from jeffreys_t.specification.families import check_builtin_family
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import FloatArray
 
 _DRAW_BLOCK_SIZE = 2**19

@@ -11,8 +11,8 @@ from scipy import optimize, stats
 
 import jeffreys_t as jt
 from jeffreys_t.model_check.precision import compile_unoptimized
+from tests.builders.test_builders import BETA, DATA, SIGMA, compute_logp
 from tests.datasets import load
-from tests.models.test_builders import BETA, DATA, SIGMA, compute_logp
 
 FORMULA, STACKLOSS = "stack_loss ~ Air_Flow + Water_Temp + Acid_Conc_", load("datasets/stackloss")
 PYTHON_BACKEND = {"compile_kwargs": {"mode": "FAST_COMPILE"}, "progressbar": False}

@@ -14,7 +14,7 @@ from scipy import special, stats
 
 import jeffreys_t as jt
 from jeffreys_t import priors
-from jeffreys_t.models import sample_model
+from jeffreys_t.builders import sample_model
 from tests.datasets import load
 from tests.references import (
     GROUP_REFERENCES,

@@ -10,21 +10,21 @@ import pytensor.tensor as pt
 from pytensor.compile.ops import view_op
 from pytensor.tensor import TensorVariable
 
+from jeffreys_t.builders.centering import (
+    build_partial_centering,
+    compute_initial_covariances,
+    list_term_layouts,
+)
+from jeffreys_t.builders.data import add_data
+from jeffreys_t.builders.extensions import add_coefficients
+from jeffreys_t.builders.likelihoods import LikelihoodInputs, add_likelihood
 from jeffreys_t.design.coordinates import build_obs_coordinate, list_coordinates
 from jeffreys_t.distributions import small_matrices as sm
 from jeffreys_t.distributions.group_covariance import WhitenedGroupCovariance
 from jeffreys_t.distributions.group_effects import GroupEffects
 from jeffreys_t.distributions.improper import PowerLaw, WhitenedFlat
-from jeffreys_t.models.centering import (
-    build_partial_centering,
-    compute_initial_covariances,
-    list_term_layouts,
-)
-from jeffreys_t.models.data import add_data
-from jeffreys_t.models.extensions import add_coefficients
-from jeffreys_t.models.likelihoods import LikelihoodInputs, add_likelihood
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.approximation import GroupApproximation, LaplaceApproximation
+from jeffreys_t.specification.regression_spec import RegressionSpec
 
 
 def add_variables(

@@ -13,11 +13,12 @@ from pymc.model.transform.conditioning import remove_value_transforms
 from scipy import optimize, special, stats
 
 import jeffreys_t as jt
-from jeffreys_t import families, priors
-from jeffreys_t.models.likelihoods import add_likelihood
-from jeffreys_t.models.variables import add_variables
-from jeffreys_t.prior_normalization import compute_log_mass
+from jeffreys_t import priors
+from jeffreys_t.builders.likelihoods import add_likelihood
+from jeffreys_t.builders.variables import add_variables
 from jeffreys_t.regression import prepare_regression
+from jeffreys_t.specification import families
+from jeffreys_t.specification.prior_normalization import compute_log_mass
 from tests.datasets import load
 
 RNG = np.random.default_rng(0)

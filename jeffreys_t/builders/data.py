@@ -9,8 +9,8 @@ from pytensor.tensor import TensorVariable
 
 from jeffreys_t.design import Design, NewRows
 from jeffreys_t.design.coordinates import build_obs_coordinate
-from jeffreys_t.group_terms import build_group_design
-from jeffreys_t.observations import Observations
+from jeffreys_t.specification.group_terms import build_group_design
+from jeffreys_t.specification.observations import Observations
 from jeffreys_t.utils.messages import format_list
 from jeffreys_t.utils.progress import track_progress
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from scipy import integrate, stats
 
-from jeffreys_t.families import Normal, SkewT, StudentT, resolve_family
 from jeffreys_t.numerics.row_kernel import RowKernel
 from jeffreys_t.numerics.two_piece_median import compute_two_piece_median
 from jeffreys_t.regression import prepare_regression
 from jeffreys_t.sampling.density.target import TargetDensity
 from jeffreys_t.sampling.posterior import Posterior
 from jeffreys_t.sampling.settings import SamplerSettings
+from jeffreys_t.specification.families import Normal, SkewT, StudentT, resolve_family
 from tests.example_fits import build_grouped_frame
 from tests.references import compute_two_piece_mode
 

@@ -7,12 +7,12 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from jeffreys_t import families
 from jeffreys_t.distributions.marginalized_nu import MarginalizedNu
 from jeffreys_t.distributions.nu_priors import NuPrior
 from jeffreys_t.distributions.student_t import StudentT, TParameters
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.approximation import LaplaceApproximation
+from jeffreys_t.specification import families
+from jeffreys_t.specification.regression_spec import RegressionSpec
 
 
 @dataclass(frozen=True)

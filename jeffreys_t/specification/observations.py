@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from jeffreys_t.group_terms import GroupTerm
 from jeffreys_t.numerics.factor_design import MIN_FACTOR_COLUMNS, FactorDesign
 from jeffreys_t.numerics.indicators import (
     MIN_LARGE_FACTOR_COLUMNS,
@@ -16,6 +15,7 @@ from jeffreys_t.numerics.indicators import (
     find_constant_combination,
     find_factors,
 )
+from jeffreys_t.specification.group_terms import GroupTerm
 from jeffreys_t.utils.typing import BoolArray, FloatArray, IndexArray
 
 LEFT, RIGHT = -1, 1

@@ -11,9 +11,13 @@ import numpy as np
 from scipy import linalg, sparse
 
 from jeffreys_t.distributions.group_effects import PartialCentering, TermLayout, TermLikelihood
-from jeffreys_t.group_terms import GroupTerm, build_group_design, iter_covariance_roots
-from jeffreys_t.regression_spec import RegressionSpec
 from jeffreys_t.sampling.approximation import GroupApproximation
+from jeffreys_t.specification.group_terms import (
+    GroupTerm,
+    build_group_design,
+    iter_covariance_roots,
+)
+from jeffreys_t.specification.regression_spec import RegressionSpec
 from jeffreys_t.utils.typing import FloatArray
 
 _MIN_INITIAL_VARIANCE = 0.01  # It applies to whitened effects, relative to σ².

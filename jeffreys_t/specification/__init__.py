@@ -1,0 +1,1 @@
+"""What defines a posterior: the observations, the error family and the prior."""
