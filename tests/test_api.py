@@ -166,11 +166,9 @@ def test_long_run_shows_progress_bar_and_is_interruptible(monkeypatch, capsys):
     assert "Sampling" in capsys.readouterr().err
 
 
-def test_fit_needs_neither_slow_imports_nor_writable_cache_directory():
+def test_import_and_fit_load_no_slow_module_early():
     script = """if True:
         import sys
-        from numba.core import caching
-        caching.CacheImpl._locator_classes = []  # As if nothing were writable.
         import jeffreys_t as jt
         slow_modules = {"pymc", "arviz", "xarray", "matplotlib", "scipy.stats", "scipy.optimize"}
         assert not slow_modules & sys.modules.keys(), slow_modules & sys.modules.keys()

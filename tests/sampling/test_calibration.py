@@ -62,7 +62,7 @@ def test_ranks_are_uniform_with_scale_model_or_skew(model):
     assert stats.kstest(fractions, "uniform").pvalue.min() > 0.001
 
 
-@pytest.mark.parametrize("n", [8, 25], ids=["latent weights", "transport map"])
+@pytest.mark.parametrize("n", [8, 25], ids=["Gibbs", "NUTS"])
 def test_ranks_are_uniform(n):
     assert compute_min_p_value(n, "independence") > 0.001
 

@@ -39,3 +39,17 @@ def test_disabled_jit_allows_the_import_and_is_named_by_a_fit(tmp_path):
     process = run_script(tmp_path, source, NUMBA_DISABLE_JIT="1")
     assert process.stdout == "imported\n"
     assert "RuntimeError: jeffreys_t needs numba's compiler" in process.stderr
+
+
+def test_kernels_compile_without_a_writable_cache_directory(tmp_path):
+    source = """if True:
+        from numba.core import caching
+        caching.CacheImpl._locator_classes = []  # As if nothing were writable.
+        from jeffreys_t.utils.jit import compile_callback, compile_kernel
+        def double_value(value):
+            return 2 * value
+        callback = compile_callback(double_value, "int64(int64)")
+        print(compile_kernel(double_value)(3), callback.ctypes(4))
+    """
+    process = run_script(tmp_path, source)
+    assert (process.stdout, process.stderr) == ("6 8\n", "")
