@@ -9,8 +9,10 @@ STAN ?= $(CURDIR)/.stan
 demo: .venv/has-data
 	$(BIN)/python examples/demo.py
 
+# JAX compiles for longer than it samples in the tests, so its optimizer is off.
 test: .venv/has-test
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 XLA_FLAGS=--xla_backend_optimization_level=0 \
+		$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
