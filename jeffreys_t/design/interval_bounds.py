@@ -1,4 +1,4 @@
-"""Interval censoring: read the response and `upper_bound=` as the limits of each observation."""
+"""Censoring in the recorded units: `upper_bound=` and `event=` under the response's transform."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ import pandas as pd
 from jeffreys_t.design.column_types import as_numbers, check_censored_text, convert_float32_column
 from jeffreys_t.design.expression import Expression
 from jeffreys_t.design.row_arguments import read_row_argument
-from jeffreys_t.design.table import Table
+from jeffreys_t.design.table import Columns, Table
 from jeffreys_t.specification.observations import LEFT, RIGHT
 from jeffreys_t.utils.messages import format_rows
 from jeffreys_t.utils.typing import BoolArray, FloatArray
@@ -83,6 +83,22 @@ def encode_bounds(
         if arrays.get(name) is not None:
             values[~has_bounds] = arrays[name][~has_bounds]
     return (lower + upper) / 2, {name: x if x.any() else None for name, x in fields.items()}
+
+
+def orient_event_sides(
+    response: Expression, columns: Columns, y: FloatArray, sides: np.ndarray
+) -> np.ndarray:
+    """Convert the censoring `sides` of the response's column to those of its transform `y`."""
+    name, *other_names = set(response.columns.values())
+    if other_names:  # The whole expression is the time, as in I(end - start).
+        return sides
+    steps = np.diff(y[columns[name].argsort().to_numpy()])
+    if (is_decreasing := (steps < 0).any()) and (steps > 0).any():
+        raise ValueError(
+            f"event= needs a monotone response, but {response.atom.label} both rises and falls "
+            f"in {name!r}. Pass censored=, which gives the side for the transformed response."
+        )
+    return -sides if is_decreasing else sides
 
 
 def _transform_bounds(response: Expression, recorded: FloatArray, index: pd.Index) -> FloatArray:

@@ -145,3 +145,13 @@ def test_current_status_data_are_refused_with_the_cause():
     report = jt.check_propriety("lower ~ 1", data, upper_bound="upper")
     assert report.verdict == "improper"
     assert "two finite limits" in report.remedies[0].description
+
+
+@pytest.mark.parametrize("response", ["log(t)", "I(-log(t))", "log(1 / t)"])
+def test_event_censors_the_same_side_as_an_open_upper_bound(response):
+    data = pd.DataFrame({"t": [3.0, 1, 4, 2, 4], "died": [1, 0, 1, 1, 0]}, index=[9, 7, 5, 3, 1])
+    actual = build_design(f"{response} ~ 1", data, event="died")
+    expected = build_design(f"{response} ~ 1", data, upper_bound=data.t.where(data.died == 1))
+    np.testing.assert_array_equal(actual.observations.censored, expected.observations.censored)
+    with pytest.raises(ValueError, match="event= needs a monotone response"):
+        build_design("I((t - 2)**2) ~ 1", data, event="died")
