@@ -231,15 +231,27 @@ class Curves:
 
     @cached_property
     def _fitted_level_indices(self) -> dict[str, IndexArray]:
-        """The level in each cell of the grouping factors in `grid`, and of their parents."""
-        columns = self.grid.columns
+        """The level in each cell of the grouping factors that `grid` sets or identifies."""
+        columns, nested = self.grid.columns, {}
         codes = columns.nesting.add_parent_codes(self.grid.encode_cells(columns.group_names))
-        level_indices = {}
+        for name in set(columns.group_names) - set(codes):
+            # A set parent, such as a worker, and other factors may identify one nested level.
+            if (parents := columns.nesting.parents[name]).keys() & codes & {*columns.group_names}:
+                size, known = len(columns.factors[name].labels), self.grid.encode_cells(parents)
+                levels = columns.nesting.find_levels(
+                    name, size, known | codes, self.grid.cell_count
+                )
+                if levels.counts.max() == 1:
+                    nested[name] = np.where(levels.counts, levels.expand_rows()[1], size)
+        codes, level_indices = codes | nested, {}
         for term in self.fit.observations.groups:
             if term.factor in codes and term.factor in columns.group_names:
                 # The levels of a group term may be in another order than those of `columns`.
                 first_rows = find_first_rows(columns.encode_values(term.factor))
-                level_indices[term.factor] = term.level_indices[first_rows[codes[term.factor]]]
+                indices = np.append(
+                    term.level_indices[first_rows], len(term.levels)
+                )  # A new level.
+                level_indices[term.factor] = indices[codes[term.factor]]
         return level_indices
 
     def _omit_other_groups[T: (NewRows, Observations)](self, rows: T) -> T:

@@ -105,7 +105,7 @@ def plot_regression(
         utils.label_outliers(panel, observed_x, panel_y, influence)
         if title:
             panel.set_title(title, fontsize="small", **LITERAL_TEXT)
-    y_label = utils.format_label(transform.column)
+    y_label = utils.format_response_label(fit, transform.column)
     if fit.observations.offset is not None:
         y_label += " at offset 0" if back_transform else " minus offset"
     y_label += ", adjusted" * curves.is_adjusted + scale_suffix

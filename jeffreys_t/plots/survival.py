@@ -58,7 +58,7 @@ def _select_times(fit: FittedModel, transform: ResponseTransform) -> FloatArray:
     limits = limits[np.isfinite(limits)]
     responses = np.append(-np.inf, np.linspace(limits.min(), limits.max(), _GRID_SIZE))
     times = transform.invert_values(responses)  # A logarithm maps −∞ to a finite origin.
-    times = times[np.isfinite(times)]
+    times = np.maximum(times[np.isfinite(times)], min(0, times[1]))  # That of log1p is −1.
     return np.union1d(times, np.linspace(times[0], times[-1], _GRID_SIZE))
 
 

@@ -67,6 +67,11 @@ def measure_axes(ax: Axes) -> tuple[float, float]:
     return ax.bbox.width / em, ax.bbox.height / em
 
 
+def format_response_label(fit: FittedModel, name: str) -> str:
+    """Return the axis label of the response `name`, which `upper_bound=` makes a lower limit."""
+    return format_label(name) + " to upper bound" * (fit.observations.has_bounds is not None)
+
+
 def format_label(label: Any) -> str:
     """Return `label` in at most `_MAX_LABEL_LENGTH` characters, without a time of midnight."""
     if isinstance(label, tuple):

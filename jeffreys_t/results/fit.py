@@ -399,7 +399,8 @@ class Fit(FittedModel):
             True gives ratios of medians after `log(y)`, and differences of medians after
             `log(y + c)`.
         standardize
-            True divides by σ; under `sigma=`, by its root mean square over the two levels.
+            True divides by σ at the median weight; under `sigma=`, by its root mean square over
+            the two levels.
         rope
             The region of practical equivalence, in the units of the result: two limits, or a
             half-width about 0. It adds `p_rope`, the posterior probability of that region.
@@ -469,7 +470,7 @@ class Fit(FittedModel):
         Parameters
         ----------
         variable, by, at, ci_prob, back_transform
-            As in `compute_slopes`.
+            As in `compute_slopes`, but `by` sets every observation to each level, as `at` does.
         rope, simultaneous
             As in `compare_levels`, which also describes the table.
         """
@@ -537,7 +538,8 @@ class Fit(FittedModel):
         """Estimate the intraclass correlation of each grouping factor: τ² / (Στ² + s²).
 
         τ² is the variance of the factor's effects, averaged over the observations if it has
-        slopes. s is as in `compute_r2`: σ for normal errors, and finite for every ν.
+        slopes. s is as in `compute_r2`, at the median weight: σ for normal errors, and finite for
+        every ν.
 
         Parameters
         ----------

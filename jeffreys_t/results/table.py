@@ -9,8 +9,8 @@ import pandas as pd
 
 from jeffreys_t.fitted_model import FittedModel
 from jeffreys_t.results.formatting import count_censored_rows, count_levels
+from jeffreys_t.stats.comparison import compute_comparable_loo
 from jeffreys_t.stats.expressions import ParameterLabels
-from jeffreys_t.stats.loo import compute_loo
 from jeffreys_t.stats.r_squared import compute_r2
 from jeffreys_t.stats.summary import summarize_posterior
 from jeffreys_t.utils.progress import track_progress
@@ -84,8 +84,8 @@ def build_table(
         The significant digits of the distance from the median to the nearer limit. The three
         numbers of a cell are rounded to that decimal place.
     elpd
-        Whether to add a row with the elpd of `Fit.loo` and its standard error. It is comparable
-        only between fits of one response; `jt.compare` gives the standard error of a difference.
+        Whether to add a row with the elpd and its standard error. Fits that `jt.compare` accepts
+        together have its values, Jacobian included. Any other has that of `Fit.loo`.
 
     Returns
     -------
@@ -104,7 +104,8 @@ def build_table(
         and all(isinstance(fit, FittedModel) for fit in fits.values())
     ):
         raise TypeError('Pass a list of fits, or fits by name: build_table({"t": a, "normal": b}).')
-    columns = [_format_sections(fit, ci_prob, digits, elpd) for fit in fits.values()]
+    loo = compute_comparable_loo(fits) if elpd else {}
+    columns = [_format_sections(fit, ci_prob, digits, loo.get(name)) for name, fit in fits.items()]
     # Concatenated by position, because a term may have the label of another section's row.
     sections = [pd.DataFrame(list(section)).T for section in zip(*columns, strict=True)]
     names = pd.Index(list(fits), tupleize_cols=False)
@@ -112,15 +113,14 @@ def build_table(
 
 
 def _format_sections(
-    fit: FittedModel, ci_prob: float, digits: int, elpd: bool
+    fit: FittedModel, ci_prob: float, digits: int, loo: Any
 ) -> list[dict[str, str]]:
     """Return the cells of the coefficients, the other parameters, the statistics and the counts."""
     summary = summarize_posterior(fit, ci_prob)[["median", "lower", "upper"]]
     cells = {label: _format_estimate(*row, digits=digits) for label, *row in summary.itertuples()}
     others = {label: cells.pop(label) for label in ParameterLabels.from_spec(fit.spec).auxiliary}
     statistics = {"R-squared": _format_estimate(*compute_r2(fit, ci_prob), digits=digits)}
-    if elpd:
-        loo = compute_loo(fit)
+    if loo is not None:
         statistics["elpd (SE)"] = f"{loo.elpd:z.1f} ({loo.se:.1f})"
     statistics |= {
         "Response": fit.regression.design.response,

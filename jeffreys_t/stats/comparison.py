@@ -64,17 +64,7 @@ def compare(
         raise TypeError('compare takes fits by name, as in compare({"t": fit_a, "normal": fit_b}).')
     if len(fits) < 2:
         raise ValueError("compare needs at least two fits. For one, call its loo method.")
-    log_jacobians = match_responses({repr(name): fit for name, fit in fits.items()})
-    pointwise = [compute_pointwise_loo(fit, refit) for fit in fits.values()]
-    pointwise = [
-        replace(values, elpd_loo=values.elpd_loo + log_jacobian, lpd=values.lpd + log_jacobian)
-        for values, log_jacobian in zip(pointwise, log_jacobians, strict=True)
-    ]
-    row_mask = find_defined_rows(next(iter(fits.values())).observations, pointwise)
-    results = [
-        build_elpd_data(fit, values, row_mask)
-        for fit, values in zip(fits.values(), pointwise, strict=True)
-    ]
+    results = list(_compute_matched_loo(fits, refit).values())
 
     # Stacking exponentiates elpd_i, which would underflow for an outlier. Only differences matter.
     max_elpd = np.max([result.elpd_i for result in results], axis=0)
@@ -88,6 +78,28 @@ def compare(
         table = rank_models(shifted, round_to="none")
     names = list(fits)
     return table.set_axis([names[i] for i in table.index])
+
+
+def compute_comparable_loo(fits: Mapping[Any, FittedModel]) -> dict[Any, Any]:
+    """Return each fit's leave-one-out result, as in `compare` of the fits that model its events."""
+    subsets: dict[Any, dict[Any, FittedModel]] = {}  # The key is the name of the first fit.
+    for name, fit in fits.items():
+        matches = (x for x in subsets if not _describe_difference(fits[x], fit, True))
+        subsets.setdefault(next(matches, name), {})[name] = fit
+    return dict(item for x in subsets.values() for item in _compute_matched_loo(x, True).items())
+
+
+def _compute_matched_loo(fits: Mapping[Any, FittedModel], refit: bool) -> dict[Any, Any]:
+    """Return each fit's leave-one-out result, on common rows and a common scale of the response."""
+    log_jacobians = match_responses({repr(name): fit for name, fit in fits.items()})
+    pointwise = [compute_pointwise_loo(fit, refit) for fit in fits.values()]
+    pointwise = [
+        replace(values, elpd_loo=values.elpd_loo + log_jacobian, lpd=values.lpd + log_jacobian)
+        for values, log_jacobian in zip(pointwise, log_jacobians, strict=True)
+    ]
+    row_mask = find_defined_rows(next(iter(fits.values())).observations, pointwise)
+    pairs = zip(fits.items(), pointwise, strict=True)
+    return {name: build_elpd_data(fit, values, row_mask) for (name, fit), values in pairs}
 
 
 def match_responses(fits: Mapping[str, Any], allow_transforms: bool = True) -> list[FloatArray]:

@@ -105,7 +105,8 @@ def compare_levels(
         # Terms that the variables do not affect cancel, even those that have empty cells.
         terms = _list_terms(columns.design.encoding, grid.nesting.list_related(names))
         effects = _average_location(fit, grid, terms)
-    variances = _average_squared_sigma(fit, grid) if standardize else None
+    median_weight = np.median(fit.observations.sqrt_weights**2)
+    variances = _average_squared_sigma(fit, grid) / median_weight if standardize else None
     limits = transform.transform_values(limits) if is_ratio else limits
     table = _tabulate_differences(fit, effects, pairs, ci_prob, limits, simultaneous, variances)
     if is_ratio:
@@ -140,13 +141,18 @@ def compare_slopes(
 ) -> pd.DataFrame:
     """Implement `Fit.compare_slopes`."""
     names = GridColumns(fit.regression.design).resolve_names("by", by)
-    grid, effects = _average_slopes(fit, variable, names, at, back_transform)
+    grid, effects = _average_slopes(fit, variable, names, at, back_transform, share_rows=True)
     pairs = CellPairs.from_grid(grid, "by", names, "-")
     return _tabulate_differences(fit, effects, pairs, ci_prob, _read_rope(rope), simultaneous)
 
 
 def _average_slopes(
-    fit: FittedModel, variable: str, by: ColumnNames, at: ColumnValues, back_transform: bool
+    fit: FittedModel,
+    variable: str,
+    by: ColumnNames,
+    at: ColumnValues,
+    back_transform: bool,
+    share_rows: bool = False,
 ) -> tuple[Grid, FloatArray]:
     """Return the grid of the observations, and the average slope in each cell as effects."""
     columns, predictor = GridColumns(fit.regression.design), fit.regression.design.encoding
@@ -160,12 +166,19 @@ def _average_slopes(
     if isinstance(at, Mapping):  # A slope is estimable between the values of a parent number.
         numbers = [x for x in at if x in columns.parent_numbers and columns.data[x].nunique() > 2]
         columns = GridColumns(columns.design, free_numbers=numbers)
-    grid = ObservationGrid.from_names(columns, columns.resolve_names("by", by), at)
+    names, terms = columns.resolve_names("by", by), _list_terms(predictor, {name})
+    # A slope that is constant within each level needs no copy of the observations for each level.
+    atoms = [(atom,) for term in terms for atom in term if atom.label != name]
+    is_constant = {x for atom in atoms for x in predictor.list_data_columns(atom)} <= {*names}
+    if share_rows and (back_transform or fit.spec.family.has_mode_coefficients or not is_constant):
+        listed = columns.read_at(names, at)[0]
+        at = {x: columns.list_values(x).labels for x in names if x not in listed} | dict(at or {})
+    grid = ObservationGrid.from_names(columns, names, at)
     if isinstance(transform, LogTransform):
         slopes = _average_recorded_slopes(fit, grid, name, transform.base)
         return grid, np.hstack([np.zeros((grid.cell_count, fit.observations.p)), slopes])
     differentiate = partial(_differentiate_matrix, name)
-    X = grid.average_matrix(predictor, _list_terms(predictor, {name}), differentiate)
+    X = grid.average_matrix(predictor, terms, differentiate)
     shifts = float(name == columns.offset_name) + _average_error_median(fit, grid, name)
     return grid, np.hstack([X, shifts])
 

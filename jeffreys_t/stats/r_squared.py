@@ -58,7 +58,8 @@ def compute_icc(fit: FittedModel, ci_prob: float = 0.95) -> pd.DataFrame:
         # With Z = QR and Σ = AAᵀ, the sum of zᵀΣz over the observations is ‖RA‖².
         root = np.linalg.qr(term.covariates, mode="r") @ draws.covariance_root
         variances[term.factor] += np.square(root).sum(axis=(1, 2)) / fit.observations.n
-    total = sum(variances.values()) + _compute_squared_spread(fit)
+    median_weight = np.median(fit.observations.sqrt_weights**2)
+    total = sum(variances.values()) + _compute_squared_spread(fit) / median_weight
     quantiles = [np.quantile(variance / total, probabilities) for variance in variances.values()]
     return pd.DataFrame(quantiles, pd.Index(variances, name="factor"), ["median", "lower", "upper"])
 

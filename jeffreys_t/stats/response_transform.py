@@ -101,9 +101,10 @@ def select_transform(design: Design, back_transform: Any) -> ResponseTransform:
         return ResponseTransform(design.response)
     if not isinstance(transform := parse_response_transform(design), LogTransform):
         raise ValueError(
-            f"back_transform=True cannot invert the response {design.response}: it needs log, "
-            "log2, log10 or log1p of a column plus a constant in the formula, as in log(y) ~ x. "
-            "Pass back_transform=False for results on the scale of the response."
+            "The recorded units are not available: this method cannot invert the response "
+            f"{design.response}. It inverts only log, log2, log10 or log1p of a column plus a "
+            "constant in the formula, as in log(y) ~ x. Pass back_transform=False for results on "
+            "the scale of the response, or fit the column or its logarithm."
         )
     return transform
 

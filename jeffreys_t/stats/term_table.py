@@ -25,6 +25,16 @@ class TermTable(pd.DataFrame):
         """As `DataFrame.to_string`, with a bound written like "<0.00025"."""
         return self._format_bounds().to_string(*args, **options)
 
+    def to_html(self, *args: Any, **options: Any) -> Any:
+        """As `DataFrame.to_html`, with a bound written as in `to_string`."""
+        return self._format_bounds().to_html(*args, **options)
+
+    def to_latex(self, *args: Any, **options: Any) -> Any:
+        """As `DataFrame.to_latex`, with a bound written like "$<$0.00025"."""
+        if self._find_bounds().any():  # A formatter runs after `escape`, so "$" is not escaped.
+            options.setdefault("formatters", {_COLUMN: lambda text: text.replace("<", "$<$")})
+        return self._format_bounds().to_latex(*args, **options)
+
     def _repr_html_(self) -> str | None:
         return self._format_bounds()._repr_html_()
 

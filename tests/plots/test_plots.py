@@ -492,3 +492,13 @@ def test_legend_covers_no_observation(name, options, layout):
         .get_window_extent()
         .count_contains(ax.transData.transform(get_points(ax)))
     )
+
+
+def test_panels_include_the_effect_of_an_identified_nested_level():
+    data = load("nlme/Machines").query("Worker != 6 or Machine != 'A'")
+    fit = jt.fit("score ~ Machine + (1 | Worker/Machine)", data, family="normal", **FAST_OPTIONS)
+    expected = fit.fitted.groupby([data.Worker, data.Machine]).first()
+    for worker, ax in enumerate(fit.plot("Machine", facet="Worker"), 1):
+        actual = ax.lines[1].get_ydata()
+        assert np.isfinite(actual).all()
+        np.testing.assert_allclose(actual[-len(expected[worker]) :], expected[worker])

@@ -176,3 +176,13 @@ def test_each_factor_has_its_own_choice_of_group_effects():
         fit.predict(new, group_effects={"g": "new"})
     with pytest.raises(ValueError, match=r"group_effects\['h'\]='zero' is not known"):
         fit.predict(new, group_effects={"h": "zero"})
+
+
+def test_icc_and_effect_size_do_not_depend_on_the_units_of_the_weights():
+    data = load("nlme/Machines").assign(w=np.tile([1.0, 2, 5], 18))
+    options = {"family": "normal", **FAST_OPTIONS}
+    formula = "score ~ Machine + (1 | Worker)"
+    first, second = (jt.fit(formula, data, weights=data.w * x, **options) for x in (1, 100))
+    np.testing.assert_allclose(*(x.compute_icc()["median"] for x in (first, second)), atol=0.05)
+    sizes = (x.compare_levels("Machine", standardize=True)["median"] for x in (first, second))
+    np.testing.assert_allclose(*sizes, rtol=0.05)

@@ -128,7 +128,7 @@ def test_missing_mean_is_an_error_with_its_reason():
         (jt.fit("log(w) ~ x1", data, nu=30, **FAST_OPTIONS), "w has no mean.*any ν"),
         (get_example_fit("fixed"), "no mean if ν ≤ 1.*probability 1"),
         (jt.fit("time ~ dist + climb", load("MASS/hills"), **FAST_OPTIONS), "nu_min=2"),
-        (jt.fit("sqrt(w) ~ x1", data, family="normal"), "cannot invert"),
+        (jt.fit("sqrt(w) ~ x1", data, family="normal"), "^The recorded units.*cannot invert"),
     ]:
         with pytest.raises(ValueError, match=message):
             fit.predict_mean()
@@ -155,6 +155,9 @@ def test_compare_adds_the_jacobian(response, derivative):
     assert table.loc[response, "elpd"] == pytest.approx(expected)
     assert table.loc["w", "elpd"] == pytest.approx(fits["w"].loo().elpd)
     assert table.loc[response, "p"] == pytest.approx(fits[response].loo().p)
+    cells = jt.build_table(fits | {"other": get_wage_fits()[0]}, elpd=True).loc["elpd (SE)"]
+    assert cells[response] == "{elpd:z.1f} ({se:.1f})".format(**table.loc[response])
+    assert cells["other"].startswith(f"{get_wage_fits()[0].loo().elpd:.1f}")
 
 
 def test_censored_rows_have_no_jacobian():
@@ -163,6 +166,9 @@ def test_censored_rows_have_no_jacobian():
     fits = {x: jt.fit(f"{x} ~ x1", data, **options) for x in ("log(w)", "w")}
     expected = fits["log(w)"].loo().elpd - np.log(data.w[data.event]).sum()
     assert jt.compare(fits).loc["log(w)", "elpd"] == pytest.approx(expected)
+    fits["log(1 / w)"] = jt.fit("log(1 / w) ~ x1", data, **options)
+    assert jt.compare(fits).loc["log(1 / w)", "elpd"] == pytest.approx(expected, abs=0.5)
+    options |= {"event": None, "censored": np.where(data.event, "none", "right")}
     with pytest.raises(ValueError, match="censored differently"):  # The censored side is reversed.
         jt.compare(fits | {"reciprocal": jt.fit("I(1 / w) ~ x1", data, **options)})
 
@@ -186,3 +192,14 @@ def test_incomparable_transforms_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             compare({x: jt.fit(f"{x} ~ x1", data, family="normal", draws=100) for x in responses})
+
+
+@pytest.mark.parametrize("back_transform", [False, True])
+def test_slopes_are_compared_over_the_same_rows(back_transform):
+    cars = load("datasets/mtcars")
+    fit = jt.fit("log(mpg) ~ C(am) + log(wt)", cars, family="normal", random_seed=1)
+    actual = fit.compare_slopes("wt", "am", back_transform=back_transform).loc["1 - 0", QUANTILES]
+    intercept, am, wt = fit.draws.pooled["beta"].T
+    x = cars[["wt"]].to_numpy()
+    expected = (np.exp(intercept) * np.expm1(am) * wt * x ** (wt - 1)).mean(axis=0) * back_transform
+    np.testing.assert_allclose(actual, np.quantile(expected, PROBABILITIES), 1e-6, 1e-9)

@@ -89,4 +89,12 @@ def test_regression_plot_draws_each_interval_between_its_recorded_limits(fit):
     (segments,) = (x for x in ax.collections if x.get_label() == "interval-censored")
     expected = build_interval_frame().dropna().query("lower > 0")[["lower", "upper"]]
     assert_allclose(np.array(segments.get_segments())[:, :, 1], expected)
+    assert ax.get_ylabel().startswith("lower to upper bound")
+    plt.close(ax.figure)
+
+
+def test_plot_starts_at_zero_after_log1p():
+    plt.switch_backend("agg")
+    ax = jt.fit("log1p(w) ~ x1", build_frame(), family="normal").plot_survival({"x1": [0]})
+    assert ax.lines[0].get_xdata()[0] == 0
     plt.close(ax.figure)

@@ -250,3 +250,9 @@ def test_aliased_interactions_have_no_test_in_either_order():
         assert (table.df == 0).all()
         assert table.contour_probability.isna().all()
         assert (table.note == "the other terms span this one").all()
+
+
+def test_exported_tables_keep_the_sign_of_a_bound():
+    table = jt.fit("len ~ supp * dose", load("datasets/ToothGrowth"), random_seed=1).test_terms()
+    assert "&lt;0.00025" in table.to_html()
+    assert all("$<$0.00025" in table.to_latex(escape=escape) for escape in (False, True))
