@@ -34,7 +34,7 @@ from jeffreys_t.design.formula import (
     parse_right_side,
 )
 from jeffreys_t.design.group_predictor import fit_group_predictors
-from jeffreys_t.design.interval_bounds import encode_bounds, orient_event_sides, read_bounds
+from jeffreys_t.design.interval_bounds import encode_bounds, find_response_direction, read_bounds
 from jeffreys_t.design.limits import check_size
 from jeffreys_t.design.linear_predictor import LinearPredictor, fit_linear_predictor
 from jeffreys_t.design.model_frame import Design
@@ -128,7 +128,7 @@ def build_design(
     if bounds is None:
         y = evaluate_response(response, columns, index)
         if row_arguments.get("event") is not None and arrays["censored"] is not None:
-            arrays["censored"] = orient_event_sides(response, columns, y, arrays["censored"])
+            arrays["censored"] *= find_response_direction(response, columns, y)
     else:
         kept_bounds = bounds if kept_mask is None else bounds[:, kept_mask]
         y, interval_arrays = encode_bounds(response, kept_bounds, arrays, index)

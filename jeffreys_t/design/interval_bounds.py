@@ -85,20 +85,18 @@ def encode_bounds(
     return (lower + upper) / 2, {name: x if x.any() else None for name, x in fields.items()}
 
 
-def orient_event_sides(
-    response: Expression, columns: Columns, y: FloatArray, sides: np.ndarray
-) -> np.ndarray:
-    """Convert the censoring `sides` of the response's column to those of its transform `y`."""
+def find_response_direction(response: Expression, columns: Columns, y: FloatArray) -> int:
+    """Return −1 if `y` decreases in the response's column, which reverses `event=`; else 1."""
     name, *other_names = set(response.columns.values())
     if other_names:  # The whole expression is the time, as in I(end - start).
-        return sides
+        return 1
     steps = np.diff(y[columns[name].argsort().to_numpy()])
     if (is_decreasing := (steps < 0).any()) and (steps > 0).any():
         raise ValueError(
             f"event= needs a monotone response, but {response.atom.label} both rises and falls "
             f"in {name!r}. Pass censored=, which gives the side for the transformed response."
         )
-    return -sides if is_decreasing else sides
+    return -1 if is_decreasing else 1
 
 
 def _transform_bounds(response: Expression, recorded: FloatArray, index: pd.Index) -> FloatArray:

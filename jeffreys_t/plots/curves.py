@@ -232,15 +232,14 @@ class Curves:
     @cached_property
     def _fitted_level_indices(self) -> dict[str, IndexArray]:
         """The level in each cell of the grouping factors that `grid` sets or identifies."""
-        columns, nested = self.grid.columns, {}
+        columns, cell_count, nested = self.grid.columns, self.grid.cell_count, {}
         codes = columns.nesting.add_parent_codes(self.grid.encode_cells(columns.group_names))
         for name in set(columns.group_names) - set(codes):
             # A set parent, such as a worker, and other factors may identify one nested level.
+            # An unobserved combination gets the code `size`, which is a new level.
             if (parents := columns.nesting.parents[name]).keys() & codes & {*columns.group_names}:
                 size, known = len(columns.factors[name].labels), self.grid.encode_cells(parents)
-                levels = columns.nesting.find_levels(
-                    name, size, known | codes, self.grid.cell_count
-                )
+                levels = columns.nesting.find_levels(name, size, known | codes, cell_count)
                 if levels.counts.max() == 1:
                     nested[name] = np.where(levels.counts, levels.expand_rows()[1], size)
         codes, level_indices = codes | nested, {}
@@ -248,9 +247,7 @@ class Curves:
             if term.factor in codes and term.factor in columns.group_names:
                 # The levels of a group term may be in another order than those of `columns`.
                 first_rows = find_first_rows(columns.encode_values(term.factor))
-                indices = np.append(
-                    term.level_indices[first_rows], len(term.levels)
-                )  # A new level.
+                indices = np.append(term.level_indices[first_rows], len(term.levels))
                 level_indices[term.factor] = indices[codes[term.factor]]
         return level_indices
 

@@ -80,9 +80,7 @@ def plot_predictive(fit: FittedModel, ax: Axes | None = None, *, random_seed: Se
     ticks = [0.5, *tail_ticks, *(1 - tail_ticks)]
     ax.set_yticks(ticks, [f"{100 * tick:.10g}%" for tick in ticks], **LITERAL_TEXT)
     ax.set_yticks([], minor=True)
-    ax.set_xlabel(
-        utils.format_response_label(fit, fit.regression.design.response) + suffix, **LITERAL_TEXT
-    )
+    ax.set_xlabel(utils.format_response_label(fit) + suffix, **LITERAL_TEXT)
     ax.set_ylabel("empirical CDF (logit scale)")
     utils.add_legend(ax)
     return ax

@@ -67,8 +67,9 @@ def measure_axes(ax: Axes) -> tuple[float, float]:
     return ax.bbox.width / em, ax.bbox.height / em
 
 
-def format_response_label(fit: FittedModel, name: str) -> str:
-    """Return the axis label of the response `name`, which `upper_bound=` makes a lower limit."""
+def format_response_label(fit: FittedModel, name: str = "") -> str:
+    """Return the axis label of the response or its column `name`, with any upper bound."""
+    name = name or fit.regression.design.response
     return format_label(name) + " to upper bound" * (fit.observations.has_bounds is not None)
 
 

@@ -399,8 +399,7 @@ class Fit(FittedModel):
             True gives ratios of medians after `log(y)`, and differences of medians after
             `log(y + c)`.
         standardize
-            True divides by σ at the median weight; under `sigma=`, by its root mean square over
-            the two levels.
+            True divides by σ at the median weight; under `sigma=`, by its RMS over the two levels.
         rope
             The region of practical equivalence, in the units of the result: two limits, or a
             half-width about 0. It adds `p_rope`, the posterior probability of that region.
@@ -538,8 +537,7 @@ class Fit(FittedModel):
         """Estimate the intraclass correlation of each grouping factor: τ² / (Στ² + s²).
 
         τ² is the variance of the factor's effects, averaged over the observations if it has
-        slopes. s is as in `compute_r2`, at the median weight: σ for normal errors, and finite for
-        every ν.
+        slopes. s is as in `compute_r2`, at the median weight: σ for normal errors, always finite.
 
         Parameters
         ----------
