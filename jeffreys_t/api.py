@@ -89,7 +89,7 @@ def fit(
         observation is its censoring limit.
     event : str or array
         For survival data, instead of `censored`: True or 1 where the event was observed, and
-        False or 0 where the response is right-censored.
+        False or 0 where the recorded time is right-censored.
     upper_bound : float, str or array
         For interval censoring: each value lies between the response and this limit. Both are in the
         recorded units, and get the formula's transform. NaN or infinity is an open limit, and equal

@@ -61,6 +61,8 @@ def adapt_remedies(
             description += f" Omit {' and '.join(f'`{name}`' for name in defaults)}."
         if "event" in defaults:
             description += ' Its equivalent is censored=np.where(event, "none", "right").'
+            if has_transformed_response:
+                description += ' Write "left" if the transform of the response is decreasing.'
         remedies.append(Remedy(description, options | defaults))
     return replace_remedies(report, remedies)
 
